@@ -1,0 +1,18 @@
+//! Levee, an HTTP read-through cache gateway.
+//!
+//! Modules are listed from the top layer down, and each imports only those below it.
+
+pub mod policy;
+
+pub mod model;
+
+/// Property tests run from a fixed seed, so that a failure repeats.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(9111),
+        failure_persistence: None,
+        cases: 512,
+        ..Default::default()
+    }
+}

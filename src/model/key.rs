@@ -1,0 +1,142 @@
+//! What identifies a stored response.
+//!
+//! Every part of a key is length-prefixed, so no URL can be mistaken for another key's parts.
+
+use http::HeaderName;
+use smallvec::SmallVec;
+
+const ROUTE_BYTES: usize = 8;
+const LENGTH_BYTES: usize = 4;
+
+/// A route's fingerprint, a site, a URL and a digest of the keyed request headers.
+///
+/// Usual keys fit inline, so a hit allocates nothing for its key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key(SmallVec<[u8; 160]>);
+
+impl Key {
+    pub fn new(route: u64, site: &str, url: &str, caller: Option<&[u8; 32]>) -> Self {
+        let mut bytes = SmallVec::new();
+        bytes.extend_from_slice(&route.to_be_bytes());
+        for part in [site, url] {
+            bytes.extend_from_slice(&(part.len() as u32).to_be_bytes());
+            bytes.extend_from_slice(part.as_bytes());
+        }
+        bytes.extend_from_slice(caller.map_or(&[], |digest| digest));
+        Self(bytes)
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub fn parts(&self) -> KeyParts<'_> {
+        KeyParts::of(&self.0)
+    }
+
+    /// A collision-resistant name for the key, for Redis and the table of flights.
+    pub fn digest(&self) -> u128 {
+        truncate(blake3::hash(&self.0))
+    }
+}
+
+/// The readable parts of a key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KeyParts<'a> {
+    /// The host that the entry belongs to, or nothing if every host shares it.
+    pub site: &'a str,
+    /// The normalised path and query.
+    pub url: &'a str,
+    /// Empty unless the route keys on request headers.
+    pub caller: &'a [u8],
+}
+
+impl<'a> KeyParts<'a> {
+    /// Bytes that are not a key give empty parts.
+    pub fn of(key: &'a [u8]) -> Self {
+        let split = || {
+            let (site, rest) = prefixed_text(key.get(ROUTE_BYTES..)?)?;
+            let (url, caller) = prefixed_text(rest)?;
+            Some(Self { site, url, caller })
+        };
+        split().unwrap_or_default()
+    }
+
+    pub fn path(&self) -> &'a str {
+        self.url.split_once('?').map_or(self.url, |(path, _)| path)
+    }
+
+    pub fn query(&self) -> Option<&'a str> {
+        self.url.split_once('?').map(|(_, query)| query)
+    }
+}
+
+fn prefixed_text(bytes: &[u8]) -> Option<(&str, &[u8])> {
+    let (length, rest) = bytes.split_first_chunk::<LENGTH_BYTES>()?;
+    let (text, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+    Some((str::from_utf8(text).ok()?, rest))
+}
+
+fn truncate(hash: blake3::Hash) -> u128 {
+    u128::from_be_bytes(std::array::from_fn(|i| hash.as_bytes()[i]))
+}
+
+/// The request headers that choose among a key's responses, sorted and without repeats.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Vary(Box<[HeaderName]>);
+
+impl Vary {
+    pub fn new(mut names: Vec<HeaderName>) -> Self {
+        names.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
+        names.dedup();
+        Self(names.into())
+    }
+
+    pub fn names(&self) -> &[HeaderName] {
+        &self.0
+    }
+
+    pub fn to_text(&self) -> String {
+        self.0.iter().map(HeaderName::as_str).collect::<Vec<_>>().join(",")
+    }
+
+    pub fn from_text(text: &str) -> Option<Self> {
+        let names = text.split_terminator(',').map(|name| name.parse().ok());
+        names.collect::<Option<_>>().map(Self::new)
+    }
+}
+
+/// A digest of a request's values for the headers in a [`Vary`]. Zero when there are none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Variant(pub u128);
+
+impl From<blake3::Hash> for Variant {
+    fn from(hash: blake3::Hash) -> Self {
+        Self(truncate(hash))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn parts_come_back_as_they_went_in(
+            route: u64, site in ".{0,20}", url in ".{0,300}", caller: Option<[u8; 32]>,
+        ) {
+            let key = Key::new(route, &site, &url, caller.as_ref());
+            let parts = key.parts();
+            prop_assert_eq!((parts.site, parts.url), (site.as_str(), url.as_str()));
+            prop_assert_eq!(parts.caller, caller.as_ref().map_or(&[][..], |c| c));
+        }
+    }
+
+    #[test]
+    fn moving_a_boundary_makes_another_key() {
+        assert_ne!(Key::new(1, "a", "/b/c", None), Key::new(1, "a/b", "/c", None));
+    }
+}

@@ -1,0 +1,45 @@
+//! Time as whole milliseconds on this process's monotonic clock.
+//!
+//! Nodes exchange only ages and durations, so their wall clocks need not agree.
+
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+/// A moment or a span. A moment before the process started is negative.
+pub type Millis = i64;
+
+pub const SECOND: Millis = 1000;
+pub const MINUTE: Millis = 60 * SECOND;
+pub const HOUR: Millis = 60 * MINUTE;
+
+/// Earlier than any real moment, and safe to subtract from.
+pub const LONG_AGO: Millis = Millis::MIN / 4;
+
+static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+pub fn now() -> Millis {
+    millis(START.elapsed())
+}
+
+pub fn millis(span: Duration) -> Millis {
+    span.as_secs() as Millis * SECOND + Millis::from(span.subsec_millis())
+}
+
+/// A negative span is empty.
+pub fn duration(span: Millis) -> Duration {
+    Duration::from_millis(span.max(0) as u64)
+}
+
+/// Milliseconds from the Unix epoch to `time`.
+pub fn unix(time: std::time::SystemTime) -> Millis {
+    time.duration_since(std::time::UNIX_EPOCH).map_or(0, millis)
+}
+
+pub fn unix_now() -> Millis {
+    unix(std::time::SystemTime::now())
+}
+
+/// Whole seconds for `Retry-After`, which must never say zero.
+pub fn retry_seconds(span: Millis) -> u32 {
+    (span.max(1) as u64).div_ceil(1000).min(u32::MAX.into()) as u32
+}

@@ -1,0 +1,200 @@
+//! What a proxy removes from and adds to the messages that pass through it (RFC 9110 §7.6).
+
+use std::net::{IpAddr, SocketAddr};
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, header};
+use ipnet::IpNet;
+
+use super::{directives, fields};
+
+pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+pub const X_FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+pub const X_REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+
+/// More layers of Levee than anyone would stack on purpose.
+const MAX_HOPS: usize = 8;
+
+fn is_hop_by_hop(name: &str) -> bool {
+    matches!(
+        name,
+        "connection"
+            | "keep-alive"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+            | "http2-settings"
+            | "proxy-connection"
+            | "proxy-authenticate"
+            | "proxy-authorization"
+            | "proxy-authentication-info"
+    )
+}
+
+/// Removes the headers that describe one connection, and any that `also` picks.
+fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
+    let is_unwanted = |name: &HeaderName| is_hop_by_hop(name.as_str()) || also(name.as_str());
+    if !headers.keys().any(is_unwanted) {
+        return;
+    }
+    let named: Vec<HeaderName> = fields::members(headers, header::CONNECTION)
+        .filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"))
+        .filter_map(|name| HeaderName::from_bytes(name).ok())
+        .filter(|name| name != header::HOST)
+        .collect();
+    fields::remove_where(headers, |name| is_unwanted(name) || named.contains(name));
+}
+
+/// Leaves only what may reach the origin, so that the key is made from what the origin sees.
+pub fn clean_request(request: &mut HeaderMap, from_trusted_proxy: bool) {
+    // Some servers read `_` as `-`, so that spelling is just as much a claim about the client.
+    strip(request, |name| {
+        let is_claim = name.starts_with("x-forwarded-") || name.starts_with("x_forwarded_");
+        !from_trusted_proxy && (is_claim || matches!(name, "forwarded" | "x-real-ip"))
+    });
+}
+
+pub fn clean_response(response: &mut HeaderMap, version: Version) {
+    strip(response, |_| false);
+    response.append(header::VIA, via(version));
+}
+
+/// Removes what a trusted proxy said about the address that the client used. None of it is in the
+/// key, so it must not shape the response.
+pub fn remove_client_view(request: &mut HeaderMap) {
+    fields::remove_where(request, |name| {
+        matches!(
+            name.as_str(),
+            "host"
+                | "forwarded"
+                | "x-forwarded-host"
+                | "x-forwarded-proto"
+                | "x-forwarded-port"
+                | "x-forwarded-scheme"
+                | "x-forwarded-server"
+                | "x-forwarded-ssl"
+                | "x-scheme"
+                | "expect"
+        )
+    });
+}
+
+pub fn via(version: Version) -> HeaderValue {
+    match version {
+        Version::HTTP_10 => const { HeaderValue::from_static("1.0 levee") },
+        Version::HTTP_2 => const { HeaderValue::from_static("2 levee") },
+        _ => const { HeaderValue::from_static("1.1 levee") },
+    }
+}
+
+pub fn has_looped(request: &HeaderMap) -> bool {
+    fields::members(request, header::VIA).filter(|hop| hop.ends_with(b" levee")).count() >= MAX_HOPS
+}
+
+pub fn wants_websocket(method: &Method, request: &HeaderMap) -> bool {
+    method == Method::GET
+        && fields::lists(request, header::UPGRADE, "websocket")
+        && fields::lists(request, header::CONNECTION, "upgrade")
+}
+
+/// Whether a GET or HEAD must go to the origin whatever is stored.
+pub fn bypasses_cache(request: &HeaderMap) -> bool {
+    request.iter().any(|(name, value)| match name.as_str() {
+        // Only the origin may judge these (RFC 9111 §4.3.2).
+        "if-match" | "if-unmodified-since" => true,
+        // Frameworks act on these, so the response may be that of another method or URL.
+        "x-http-method-override"
+        | "x-http-method"
+        | "x-method-override"
+        | "x-original-url"
+        | "x-rewrite-url" => true,
+        "accept" => fields::is_media_type(value.as_bytes(), "text/event-stream"),
+        _ => false,
+    })
+}
+
+/// Whether a client asks that nothing of this exchange be stored. It may still be served a hit.
+pub fn forbids_storing(request: &HeaderMap) -> bool {
+    directives::has(request, "no-store")
+}
+
+/// One parameter of each element of `Forwarded` (RFC 7239), nearest the client first.
+fn forwarded<'a>(request: &'a HeaderMap, wanted: &'a str) -> impl Iterator<Item = &'a [u8]> {
+    let pairs = fields::members(request, header::FORWARDED).flat_map(|e| fields::split(e, b';'));
+    pairs.filter_map(|pair| {
+        let (name, value) = fields::split_pair(pair, b'=');
+        let value = value.filter(|_| name.eq_ignore_ascii_case(wanted.as_bytes()))?;
+        Some(value.strip_prefix(b"\"").and_then(|v| v.strip_suffix(b"\"")).unwrap_or(value))
+    })
+}
+
+/// What the nearest trusted proxy says of the client's `host` or `proto`.
+pub fn claimed<'a>(request: &'a HeaderMap, name: HeaderName, part: &'a str) -> Option<&'a str> {
+    let value = fields::members(request, name).last().or_else(|| forwarded(request, part).last());
+    str::from_utf8(value?).ok()
+}
+
+/// The addresses that earlier proxies recorded, nearest the client first.
+pub fn earlier_hops(request: &HeaderMap) -> Vec<&[u8]> {
+    match request.contains_key(X_FORWARDED_FOR) {
+        true => fields::members(request, X_FORWARDED_FOR).collect(),
+        false => forwarded(request, "for").collect(),
+    }
+}
+
+/// The last address before the trusted proxies: everything earlier is the client's own claim.
+pub fn client_address(request: &HeaderMap, peer: IpAddr, trusted: &[IpNet]) -> IpAddr {
+    let parse = |hop: &[u8]| {
+        let hop = str::from_utf8(hop).ok()?;
+        let bare = hop.trim_start_matches('[').trim_end_matches(']').parse().ok();
+        bare.or(hop.parse::<SocketAddr>().ok().map(|address| address.ip()))
+    };
+    let mut client = peer;
+    for hop in earlier_hops(request).into_iter().rev() {
+        match parse(hop) {
+            Some(address) if trusted.iter().any(|net| net.contains(&client)) => client = address,
+            _ => break,
+        }
+    }
+    client.to_canonical()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::headers;
+
+    fn left(lines: &[&str], trusted: bool) -> Vec<String> {
+        let mut request = headers(lines);
+        clean_request(&mut request, trusted);
+        let mut names: Vec<_> = request.keys().map(|name| name.to_string()).collect();
+        names.sort();
+        names
+    }
+
+    #[test]
+    fn headers_named_by_connection_go_with_it() {
+        let lines = ["connection: X-Hop, host", "x-hop: 1", "te: trailers", "host: a", "x-end: 1"];
+        assert_eq!(left(&lines, false), ["host", "x-end"]);
+    }
+
+    #[test]
+    fn only_a_trusted_proxy_may_describe_the_client() {
+        let lines = ["forwarded: for=a", "x-forwarded-user: b", "x_forwarded_host: c"];
+        assert!(left(&lines, false).is_empty());
+        assert_eq!(left(&lines, true).len(), 3);
+    }
+
+    #[test]
+    fn the_client_is_the_last_hop_that_is_not_trusted() {
+        let trusted = ["10.0.0.0/8".parse().unwrap()];
+        let client = |line, peer: &str| {
+            client_address(&headers(&[line]), peer.parse().unwrap(), &trusted).to_string()
+        };
+        let chain = "x-forwarded-for: 192.0.2.1, 192.0.2.2, 10.0.0.2";
+        assert_eq!(client(chain, "10.0.0.1"), "192.0.2.2");
+        assert_eq!(client(chain, "192.0.2.9"), "192.0.2.9");
+        assert_eq!(client("forwarded: for=\"[2001:db8::1]:47\"", "10.0.0.1"), "2001:db8::1");
+        assert_eq!(client("x-forwarded-for: unknown", "10.0.0.1"), "10.0.0.1");
+    }
+}

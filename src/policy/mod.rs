@@ -1,0 +1,27 @@
+//! HTTP's caching rules as pure functions: no I/O, and time and chance are arguments.
+
+pub mod caller;
+pub mod classify;
+pub mod coding;
+pub mod conditional;
+pub mod cookies;
+pub mod directives;
+pub mod fields;
+pub mod forwarding;
+pub mod freshness;
+pub mod pattern;
+pub mod range;
+pub mod routing;
+pub mod storage;
+pub mod tags;
+pub mod url;
+pub mod vary;
+
+#[cfg(test)]
+fn headers(lines: &[&str]) -> http::HeaderMap {
+    let parse = |line: &&str| {
+        let (name, value) = line.split_once(':').unwrap();
+        (name.parse::<http::HeaderName>().unwrap(), value.trim().parse().unwrap())
+    };
+    lines.iter().map(parse).collect()
+}

@@ -1,0 +1,207 @@
+//! Whether a response may be stored, for whom and for how long (RFC 9111 §3).
+
+use http::{HeaderMap, StatusCode, header};
+use serde::Deserialize;
+
+use super::caller::Caller;
+use super::directives::Directives;
+use super::fields;
+use super::freshness::{self, Age, ByHeat, Heat, Span, StaleRules};
+use crate::model::time::{HOUR, Millis};
+use crate::model::{Audience, Meaning, Reason, Terms};
+
+/// A pin's timer renews this long before it runs out.
+const PINNED_LIFETIME: Millis = 365 * 24 * HOUR;
+
+/// A response header that a route can be told to disregard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ignorable {
+    CacheControl,
+    Expires,
+    Pragma,
+    SetCookie,
+    Vary,
+}
+
+/// One route's settings for storing responses.
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    /// Changes whenever another field does.
+    pub id: u64,
+    pub ttl: Option<ByHeat<Millis>>,
+    pub override_ttl: bool,
+    pub negative_ttl: Option<Millis>,
+    pub jitter: ByHeat<f64>,
+    pub stale: StaleRules,
+    pub ignored: Vec<Ignorable>,
+}
+
+/// A response's head, and the circumstances of its arrival.
+pub struct Reply<'a> {
+    pub status: StatusCode,
+    pub headers: &'a HeaderMap,
+    pub directives: &'a Directives,
+    pub meaning: Meaning,
+    pub age: Age,
+    /// Unix time.
+    pub received: Millis,
+    pub heat: Heat,
+    pub pinned: bool,
+    /// A random number in `0..1`, for jitter.
+    pub draw: f64,
+}
+
+pub fn meaning(status: StatusCode) -> Meaning {
+    match status.as_u16() {
+        200..=299 | 304 => Meaning::Success,
+        404 | 410 => Meaning::NotFound,
+        501 | 505 => Meaning::Other,
+        500..=599 => Meaning::Failure,
+        _ => Meaning::Other,
+    }
+}
+
+/// Whether the status turns away this caller, and says nothing about the resource.
+pub fn is_refusal(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 401 | 403 | 407)
+}
+
+/// Whether the status asks for the same request again later.
+pub fn is_try_later(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 429)
+}
+
+impl Rules {
+    pub fn ignores(&self, header: Ignorable) -> bool {
+        self.ignored.contains(&header)
+    }
+
+    pub fn directives(&self, response: &HeaderMap) -> Directives {
+        if self.ignores(Ignorable::CacheControl) {
+            return Directives::default();
+        }
+        let mut directives = Directives::of(response);
+        // With nothing newer to go by, an HTTP/1.0 origin's wish outranks the route's `ttl`.
+        directives.no_cache |= !self.ignores(Ignorable::Pragma)
+            && fields::lists(response, header::PRAGMA, "no-cache")
+            && !directives.targeted
+            && !response.contains_key(header::CACHE_CONTROL)
+            && !response.contains_key(header::EXPIRES);
+        directives
+    }
+
+    /// The terms on which `caller`'s reply may be stored, or why it may not.
+    pub fn terms(&self, reply: &Reply, caller: &Caller) -> Result<Terms, Reason> {
+        check_shareable(reply.headers, reply.directives)?;
+        check_status(reply)?;
+        let terms = self.lifetime_terms(reply)?;
+        let turned_away = is_refusal(reply.status) || is_try_later(reply.status);
+        if terms.audience < caller.needs || (turned_away && caller.needs > Audience::Plain) {
+            return Err(caller.reason());
+        }
+        Ok(terms)
+    }
+
+    /// The part of [`Self::terms`] that depends on the route, which a reload works out again.
+    pub fn lifetime_terms(&self, reply: &Reply) -> Result<Terms, Reason> {
+        let Reply { headers, directives, age, .. } = *reply;
+        let heed_expires = !self.ignores(Ignorable::Expires);
+        let stated = freshness::stated_lifetime(headers, directives, heed_expires, reply.received);
+        let stated = if directives.no_cache { Some(0) } else { stated };
+        let own = self.own_lifetime(reply, stated);
+        let expiry = match (own, stated) {
+            (Some(0), _) | (None, None) => return Err(Reason::NoLifetime),
+            (Some(own), _) => age.corrected + own,
+            (None, Some(stated)) => stated,
+        };
+        let ever_fresh = expiry > age.claimed;
+        let negative = own.is_some() && reply.meaning == Meaning::NotFound;
+        let span = Span {
+            expiry,
+            age: age.corrected,
+            jitter: self.jitter.at(reply.heat) * reply.draw,
+            default_windows: expiry > 0 && !negative && reply.meaning != Meaning::Failure,
+            has_validator: !negative
+                && (headers.contains_key(header::ETAG)
+                    || headers.contains_key(header::LAST_MODIFIED)),
+            directives: if negative { &Directives::default() } else { directives },
+        };
+        let stale = if negative { StaleRules::default() } else { self.stale };
+        let lifetime = freshness::lifetime(&span, &stale);
+        if !ever_fresh && lifetime.keep <= age.corrected {
+            return Err(Reason::Expired);
+        }
+        let overrides_a_refusal = own.is_some() && stated == Some(0);
+        Ok(Terms {
+            age_on_arrival: age.corrected,
+            lifetime,
+            audience: match stated {
+                Some(_) if !overrides_a_refusal => stated_audience(directives),
+                _ => Audience::Plain,
+            },
+            meaning: reply.meaning,
+            rules: self.id,
+            pinned: reply.pinned && own == Some(PINNED_LIFETIME),
+        })
+    }
+
+    /// The route's lifetime for this reply, where it takes the place of the origin's.
+    fn own_lifetime(&self, reply: &Reply, stated: Option<Millis>) -> Option<Millis> {
+        if reply.directives.no_cache {
+            return None;
+        }
+        match reply.meaning {
+            Meaning::Success if !matches!(reply.status.as_u16(), 200 | 203 | 204) => None,
+            Meaning::Success if reply.pinned => Some(PINNED_LIFETIME),
+            Meaning::Success if stated.is_some() && !self.override_ttl => None,
+            Meaning::Success => self.ttl.map(|ttl| ttl.at(reply.heat)),
+            // The lifetime on a 200 that `classify` sees through was meant for a real answer.
+            Meaning::NotFound if reply.status.is_success() => {
+                self.negative_ttl.map(|ttl| ttl.min(stated.unwrap_or(ttl)))
+            }
+            Meaning::NotFound if stated.is_none() => self.negative_ttl,
+            _ => None,
+        }
+    }
+}
+
+/// Whether anyone but the client that asked for it may ever see a response.
+pub fn check_shareable(response: &HeaderMap, directives: &Directives) -> Result<(), Reason> {
+    if directives.no_store {
+        Err(Reason::NoStore)
+    } else if directives.private {
+        Err(Reason::Private)
+    } else if response.contains_key(header::SET_COOKIE) {
+        Err(Reason::SetCookie)
+    } else if fields::is_event_stream(response) {
+        Err(Reason::Stream)
+    } else {
+        Ok(())
+    }
+}
+
+fn check_status(reply: &Reply) -> Result<(), Reason> {
+    let unknown = reply.status.canonical_reason().is_none();
+    match reply.status.as_u16() {
+        // These answer one request's range, conditions or head. RFC 6585 forbids the last four.
+        ..200 | 304 | 412 | 416 | 417 | 428 | 429 | 431 | 511 => Err(Reason::Status),
+        _ if unknown && reply.directives.must_understand => Err(Reason::Status),
+        200..300 if reply.meaning == Meaning::Failure => Err(Reason::OriginError),
+        _ => Ok(()),
+    }
+}
+
+fn stated_audience(directives: &Directives) -> Audience {
+    let cdn_lifetime = directives.targeted && directives.max_age.is_some();
+    if directives.public || directives.s_maxage.is_some() || cdn_lifetime {
+        Audience::Everyone
+    } else if directives.must_revalidate {
+        Audience::Authorized
+    } else {
+        Audience::Anonymous
+    }
+}
+
+#[cfg(test)]
+mod tests;
