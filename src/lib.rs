@@ -2,6 +2,8 @@
 //!
 //! Modules are listed from the top layer down, and each imports only those below it.
 
+pub mod config;
+
 pub mod policy;
 
 pub mod model;

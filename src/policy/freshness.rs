@@ -1,7 +1,6 @@
 //! How old a response is, and how long it is good for (RFC 9111 §4.2, RFC 5861).
 
 use http::{HeaderMap, header};
-use serde::Deserialize;
 
 use super::directives::Directives;
 use super::fields;
@@ -13,8 +12,7 @@ const LOGICAL_WINDOW: Millis = HOUR;
 /// How long past its expiry an entry with a validator is kept, so that a 304 can renew it.
 const KEPT_TO_REVALIDATE: Millis = 10 * MINUTE;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Strategy {
     #[default]
     Auto,
@@ -39,6 +37,10 @@ pub struct ByHeat<T> {
 impl<T: Copy> ByHeat<T> {
     pub fn same(value: T) -> Self {
         Self { hot: value, warm: value, cold: value }
+    }
+
+    pub fn map<U>(self, convert: impl Fn(T) -> U) -> ByHeat<U> {
+        ByHeat { hot: convert(self.hot), warm: convert(self.warm), cold: convert(self.cold) }
     }
 
     pub fn at(&self, heat: Heat) -> T {

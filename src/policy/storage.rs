@@ -1,7 +1,6 @@
 //! Whether a response may be stored, for whom and for how long (RFC 9111 §3).
 
 use http::{HeaderMap, StatusCode, header};
-use serde::Deserialize;
 
 use super::caller::Caller;
 use super::directives::Directives;
@@ -14,8 +13,7 @@ use crate::model::{Audience, Meaning, Reason, Terms};
 const PINNED_LIFETIME: Millis = 365 * 24 * HOUR;
 
 /// A response header that a route can be told to disregard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ignorable {
     CacheControl,
     Expires,
