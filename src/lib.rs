@@ -2,7 +2,23 @@
 //!
 //! Modules are listed from the top layer down, and each imports only those below it.
 
+pub mod cli;
+
+pub mod app;
+
+pub mod admin;
+pub mod server;
+
+pub mod cache;
+
+pub mod guard;
+pub mod purge;
+
+pub mod origin;
+pub mod store;
+
 pub mod config;
+pub mod telemetry;
 
 pub mod policy;
 

@@ -1,5 +1,6 @@
 //! The configuration: its shape, its sources and its checks.
 
+mod certificates;
 mod load;
 mod origin;
 mod route;
@@ -17,6 +18,7 @@ use http::HeaderName;
 use ipnet::IpNet;
 use serde::Deserialize;
 
+pub use certificates::{client_tls, unused_tls};
 pub use load::{ConfigError, Sources};
 pub use origin::{Breaker, Origin, Quota};
 pub use route::{Cors, Fallback, Guard, GuardId, Route};
@@ -43,6 +45,7 @@ pub struct Config {
     pub client_limit: Option<ClientLimit>,
     pub limits: Limits,
     pub log: Log,
+    pub tracing: Option<Tracing>,
     pub origins: BTreeMap<String, Origin>,
     pub routes: Vec<Route>,
 }
@@ -62,6 +65,7 @@ impl Default for Config {
             client_limit: None,
             limits: Limits::default(),
             log: Log::default(),
+            tracing: None,
             origins: BTreeMap::new(),
             routes: Vec::new(),
         }
@@ -239,6 +243,19 @@ pub enum LogFormat {
     #[default]
     Text,
     Json,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with an otlp_endpoint")]
+pub struct Tracing {
+    #[serde(deserialize_with = "parsed")]
+    pub otlp_endpoint: url::Url,
+    #[serde(default = "one_in_a_hundred", deserialize_with = "values::share")]
+    pub sample: f64,
+}
+
+fn one_in_a_hundred() -> f64 {
+    0.01
 }
 
 #[cfg(test)]

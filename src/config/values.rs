@@ -33,6 +33,11 @@ pub fn count_or_zero<'de, D: Deserializer<'de>>(source: D) -> Result<usize, D::E
     count(&Value::deserialize(source)?, 0.0).map_err(D::Error::custom)
 }
 
+pub fn share<'de, D: Deserializer<'de>>(source: D) -> Result<f64, D::Error> {
+    let parse = |text: &str| text.parse().ok().filter(|share| (0.0..=1.0).contains(share));
+    scalar(&Value::deserialize(source)?, "a number from 0 to 1", parse).map_err(D::Error::custom)
+}
+
 /// Reads a scalar with `parse`, and otherwise says what was `expected`.
 pub fn scalar<T>(
     value: &Value,

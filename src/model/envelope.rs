@@ -73,6 +73,8 @@ pub struct Envelope {
     pub status: StatusCode,
     pub headers: Box<[Header]>,
     pub body: Bytes,
+    /// Whether clients may be given the body in other codings.
+    pub recodable: bool,
     pub tags: Box<[Bytes]>,
     pub terms: Terms,
     /// How long the fetch took, from the queue to the last byte.
@@ -91,6 +93,7 @@ struct Wire<'a> {
     headers: Vec<(&'a str, &'a [u8])>,
     tags: Vec<&'a [u8]>,
     terms: Terms,
+    recodable: bool,
     took: Millis,
     credentialed: bool,
     stamp: Stamp,
@@ -141,6 +144,7 @@ impl Envelope {
             headers: self.headers.iter().map(|(n, v)| (n.as_str(), v.as_bytes())).collect(),
             tags: self.tags.iter().map(|tag| &tag[..]).collect(),
             terms: self.terms,
+            recodable: self.recodable,
             took: self.took,
             credentialed: self.credentialed,
             stamp: self.stamp,
@@ -181,6 +185,7 @@ impl Envelope {
             body,
             tags: wire.tags.iter().map(|tag| Bytes::copy_from_slice(tag)).collect(),
             terms: wire.terms,
+            recodable: wire.recodable,
             took: wire.took,
             credentialed: wire.credentialed,
             stamp: wire.stamp,
@@ -205,7 +210,7 @@ pub(crate) mod tests {
 
     pub fn sample(body: &[u8]) -> Envelope {
         Envelope {
-            key: Bytes::copy_from_slice(Key::new(7, "example.com", "/a?b", None).as_bytes()),
+            key: Bytes::copy_from_slice(Key::new(7, "example.com", &["/a?b"], None).as_bytes()),
             vary: Vary::new(vec![http::header::ACCEPT]),
             variant: Variant(99),
             status: StatusCode::OK,
@@ -220,6 +225,7 @@ pub(crate) mod tests {
                 rules: 3,
                 pinned: false,
             },
+            recodable: true,
             took: 12,
             credentialed: false,
             stamp: Stamp { epoch: 4, position: 17 },

@@ -55,7 +55,7 @@ impl Target {
         Self::Wide(mark::route(name))
     }
 
-    pub fn everything() -> Self {
+    pub const fn everything() -> Self {
         Self::Wide(mark::EVERYTHING)
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Every part of a key is length-prefixed, so no URL can be mistaken for another key's parts.
 
+use std::sync::Arc;
+
 use http::HeaderName;
 use smallvec::SmallVec;
 
@@ -15,12 +17,14 @@ const LENGTH_BYTES: usize = 4;
 pub struct Key(SmallVec<[u8; 160]>);
 
 impl Key {
-    pub fn new(route: u64, site: &str, url: &str, caller: Option<&[u8; 32]>) -> Self {
+    /// `url` comes in pieces, so that a path and a query need not be joined first.
+    pub fn new(route: u64, site: &str, url: &[&str], caller: Option<&[u8; 32]>) -> Self {
         let mut bytes = SmallVec::new();
         bytes.extend_from_slice(&route.to_be_bytes());
-        for part in [site, url] {
-            bytes.extend_from_slice(&(part.len() as u32).to_be_bytes());
-            bytes.extend_from_slice(part.as_bytes());
+        for part in [&[site], url] {
+            let length: usize = part.iter().map(|piece| piece.len()).sum();
+            bytes.extend_from_slice(&(length as u32).to_be_bytes());
+            part.iter().for_each(|piece| bytes.extend_from_slice(piece.as_bytes()));
         }
         bytes.extend_from_slice(caller.map_or(&[], |digest| digest));
         Self(bytes)
@@ -43,7 +47,8 @@ impl Key {
 /// The readable parts of a key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct KeyParts<'a> {
-    /// The host that the entry belongs to, or nothing if every host shares it.
+    /// The host that the entry belongs to, or nothing if every host shares it. Whatever else the
+    /// origin is told of the client's address follows a space.
     pub site: &'a str,
     /// The normalised path and query.
     pub url: &'a str,
@@ -60,6 +65,10 @@ impl<'a> KeyParts<'a> {
             Some(Self { site, url, caller })
         };
         split().unwrap_or_default()
+    }
+
+    pub fn host(&self) -> &'a str {
+        self.site.split_once(' ').map_or(self.site, |(host, _)| host)
     }
 
     pub fn path(&self) -> &'a str {
@@ -83,21 +92,21 @@ fn truncate(hash: blake3::Hash) -> u128 {
 
 /// The request headers that choose among a key's responses, sorted and without repeats.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Vary(Box<[HeaderName]>);
+pub struct Vary(Option<Arc<[HeaderName]>>);
 
 impl Vary {
     pub fn new(mut names: Vec<HeaderName>) -> Self {
         names.sort_unstable_by(|a, b| a.as_str().cmp(b.as_str()));
         names.dedup();
-        Self(names.into())
+        Self((!names.is_empty()).then(|| names.into()))
     }
 
     pub fn names(&self) -> &[HeaderName] {
-        &self.0
+        self.0.as_deref().unwrap_or_default()
     }
 
     pub fn to_text(&self) -> String {
-        self.0.iter().map(HeaderName::as_str).collect::<Vec<_>>().join(",")
+        self.names().iter().map(HeaderName::as_str).collect::<Vec<_>>().join(",")
     }
 
     pub fn from_text(text: &str) -> Option<Self> {
@@ -128,7 +137,7 @@ mod tests {
         fn parts_come_back_as_they_went_in(
             route: u64, site in ".{0,20}", url in ".{0,300}", caller: Option<[u8; 32]>,
         ) {
-            let key = Key::new(route, &site, &url, caller.as_ref());
+            let key = Key::new(route, &site, &[&url], caller.as_ref());
             let parts = key.parts();
             prop_assert_eq!((parts.site, parts.url), (site.as_str(), url.as_str()));
             prop_assert_eq!(parts.caller, caller.as_ref().map_or(&[][..], |c| c));
@@ -137,6 +146,6 @@ mod tests {
 
     #[test]
     fn moving_a_boundary_makes_another_key() {
-        assert_ne!(Key::new(1, "a", "/b/c", None), Key::new(1, "a/b", "/c", None));
+        assert_ne!(Key::new(1, "a", &["/b/c"], None), Key::new(1, "a/b", &["/c"], None));
     }
 }

@@ -109,6 +109,12 @@ impl Reason {
         self.words().2
     }
 
+    /// Its name and meaning in one line, with the header at fault if there is one.
+    pub fn describe(self, header: Option<&HeaderName>) -> String {
+        let culprit = header.map(|header| format!(": {header}")).unwrap_or_default();
+        format!("{} ({}{culprit})", self.meaning(), self.name())
+    }
+
     /// Whether the cause is one of the request's headers, which can then be named.
     pub fn blames_header(self) -> bool {
         matches!(self, Self::Credentials | Self::UnknownHeader)

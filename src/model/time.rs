@@ -18,7 +18,11 @@ pub const LONG_AGO: Millis = Millis::MIN / 4;
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 pub fn now() -> Millis {
-    millis(START.elapsed())
+    at(Instant::now())
+}
+
+pub fn at(instant: Instant) -> Millis {
+    millis(instant.saturating_duration_since(*START))
 }
 
 pub fn millis(span: Duration) -> Millis {

@@ -37,6 +37,12 @@ impl Coding {
         first.filter(|_| listed.next().is_none())
     }
 
+    /// The coding in the `Content-Encoding` of a response that is known to be recodable.
+    pub fn named_by(value: Option<&HeaderValue>) -> Self {
+        let name = value.and_then(|value| fields::split(value.as_bytes(), b',').next());
+        name.and_then(Self::parse).unwrap_or(Self::Identity)
+    }
+
     pub fn encode(self, plain: &[u8]) -> std::io::Result<Vec<u8>> {
         let mut coded = Vec::new();
         match self {
@@ -57,7 +63,6 @@ impl Coding {
             }
             Self::Zstd => coded = zstd::bulk::compress(plain, 3)?,
         }
-        coded.shrink_to_fit();
         Ok(coded)
     }
 
@@ -76,7 +81,6 @@ impl Coding {
         };
         let mut plain = Vec::new();
         reader.take(limit as u64 + 1).read_to_end(&mut plain).ok()?;
-        plain.shrink_to_fit();
         (plain.len() <= limit).then_some(plain)
     }
 }
@@ -144,6 +148,12 @@ fn parse_weight(parameter: &[u8]) -> u16 {
 pub fn offer(request: &HeaderMap) -> &'static str {
     let gzip = Accepted::by(request).allows(Coding::Gzip) && !request.contains_key(header::RANGE);
     if gzip { Coding::Gzip } else { Coding::Identity }.name()
+}
+
+/// Whether a response to a client's own `Accept-Encoding` may be stored as if it had answered the
+/// gateway's [`offer`].
+pub fn is_as_offered(response: &HeaderMap) -> bool {
+    !response.contains_key(header::CONTENT_ENCODING) || of_recodable(response).is_some()
 }
 
 #[cfg(test)]

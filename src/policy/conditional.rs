@@ -118,19 +118,12 @@ pub fn updated_headers(stored: &Envelope, mut update: HeaderMap) -> HeaderMap {
     headers
 }
 
-/// Whether a header of a 200 belongs on the 304 that stands for it (RFC 9110 §15.4.5).
-pub fn belongs_on_304(name: &HeaderName) -> bool {
-    !matches!(
-        name.as_str(),
-        "content-type"
-            | "content-length"
-            | "content-encoding"
-            | "content-language"
-            | "content-range"
-            | "content-disposition"
-            | "content-digest"
-            | "accept-ranges"
-    )
+/// Leaves the headers of a 200 that belong on the 304 that stands for it (RFC 9110 §15.4.5).
+pub fn reduce_to_304(response: &mut HeaderMap) {
+    fields::remove_where(response, |name| {
+        let of_content = name.as_str().strip_prefix("content-");
+        matches!(of_content, Some("type" | "length" | "encoding" | "language" | "range" | "digest"))
+    });
 }
 
 #[cfg(test)]

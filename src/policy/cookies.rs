@@ -24,6 +24,13 @@ impl IgnoredCookies {
     }
 }
 
+/// HTTP/2 splits `Cookie` into lines, which an HTTP/1.1 origin must get as one (RFC 9113 §8.2.3).
+pub fn join_lines(request: &mut HeaderMap) {
+    if request.get_all(header::COOKIE).iter().nth(1).is_some() {
+        strip_named(request, &Patterns::default());
+    }
+}
+
 fn strip_named(request: &mut HeaderMap, patterns: &Patterns) {
     let is_ignored = |cookie: &[u8]| {
         let name = str::from_utf8(fields::split_pair(cookie, b'=').0);

@@ -59,24 +59,14 @@ pub fn clean_response(response: &mut HeaderMap, version: Version) {
     response.append(header::VIA, via(version));
 }
 
-/// Removes what a trusted proxy said about the address that the client used. None of it is in the
-/// key, so it must not shape the response.
-pub fn remove_client_view(request: &mut HeaderMap) {
-    fields::remove_where(request, |name| {
-        matches!(
-            name.as_str(),
-            "host"
-                | "forwarded"
-                | "x-forwarded-host"
-                | "x-forwarded-proto"
-                | "x-forwarded-port"
-                | "x-forwarded-scheme"
-                | "x-forwarded-server"
-                | "x-forwarded-ssl"
-                | "x-scheme"
-                | "expect"
-        )
-    });
+/// Whether a header describes the address that the client used. None of that is in the key, so it
+/// must not shape the response. `Expect` has been met by the gateway itself.
+#[rustfmt::skip]
+pub fn is_client_view(name: &HeaderName) -> bool {
+    matches!(name.as_str(),
+        "host" | "forwarded" | "x-forwarded-host" | "x-forwarded-proto" | "x-forwarded-port"
+        | "x-forwarded-scheme" | "x-forwarded-server" | "x-forwarded-ssl" | "x-scheme" | "expect"
+    )
 }
 
 pub fn via(version: Version) -> HeaderValue {
@@ -85,6 +75,12 @@ pub fn via(version: Version) -> HeaderValue {
         Version::HTTP_2 => const { HeaderValue::from_static("2 levee") },
         _ => const { HeaderValue::from_static("1.1 levee") },
     }
+}
+
+pub fn request_id(bits: u128) -> HeaderValue {
+    let digits: [u8; 32] =
+        std::array::from_fn(|at| b"0123456789abcdef"[(bits >> (4 * at)) as usize & 15]);
+    HeaderValue::from_bytes(&digits).expect("hex digits are valid in a header")
 }
 
 pub fn has_looped(request: &HeaderMap) -> bool {
@@ -135,11 +131,22 @@ pub fn claimed<'a>(request: &'a HeaderMap, name: HeaderName, part: &'a str) -> O
 }
 
 /// The addresses that earlier proxies recorded, nearest the client first.
-pub fn earlier_hops(request: &HeaderMap) -> Vec<&[u8]> {
+fn earlier_hops(request: &HeaderMap) -> Vec<&[u8]> {
     match request.contains_key(X_FORWARDED_FOR) {
         true => fields::members(request, X_FORWARDED_FOR).collect(),
         false => forwarded(request, "for").collect(),
     }
+}
+
+/// `X-Forwarded-For` for the next hop.
+pub fn forwarded_for(request: &HeaderMap, peer: IpAddr) -> Option<HeaderValue> {
+    let mut hops = smallvec::SmallVec::<[u8; 64]>::new();
+    for hop in earlier_hops(request) {
+        hops.extend_from_slice(hop);
+        hops.extend_from_slice(b", ");
+    }
+    std::io::Write::write_fmt(&mut hops, format_args!("{peer}")).ok()?;
+    HeaderValue::from_bytes(&hops).ok()
 }
 
 /// The last address before the trusted proxies: everything earlier is the client's own claim.

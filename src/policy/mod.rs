@@ -9,6 +9,8 @@ pub mod directives;
 pub mod fields;
 pub mod forwarding;
 pub mod freshness;
+pub mod lines;
+pub mod location;
 pub mod pattern;
 pub mod range;
 pub mod routing;

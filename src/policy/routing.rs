@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::HashMap;
 
 /// A host's own routes come before those for any host. Among paths, literal segments come before
 /// parameters, and parameters before a wildcard.
+#[derive(Default)]
 pub struct Table {
     by_host: HashMap<String, matchit::Router<usize>>,
     any_host: matchit::Router<usize>,
@@ -18,7 +19,7 @@ impl Table {
     pub fn new<'a>(
         routes: impl Iterator<Item = (Option<&'a str>, &'a str)> + Clone,
     ) -> Result<Self, (usize, matchit::InsertError)> {
-        let mut table = Self { by_host: HashMap::new(), any_host: matchit::Router::new() };
+        let mut table = Self::default();
         for (index, (host, path)) in routes.clone().enumerate() {
             table.router(host).insert(path, index).map_err(|error| (index, error))?;
         }

@@ -150,6 +150,18 @@ impl Typed {
         let path = normal_path(if path.is_empty() { "/" } else { path }).into_owned();
         Ok(Self { authority, https, path, query: query.map(String::from) })
     }
+
+    /// The path and query.
+    pub fn to_text(&self) -> String {
+        QueryRules::default().url(&self.path, self.query.as_deref())
+    }
+
+    /// The same after the scheme and host, if there are any.
+    pub fn to_absolute_text(&self) -> String {
+        let scheme = if self.https { "https" } else { "http" };
+        let root = self.authority.as_ref().map(|authority| format!("{scheme}://{authority}"));
+        root.unwrap_or_default() + &self.to_text()
+    }
 }
 
 #[cfg(test)]

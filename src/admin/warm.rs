@@ -1,0 +1,97 @@
+//! Warm jobs.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use http::{HeaderMap, StatusCode, header};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::input::{self, Name};
+use super::openapi::header_table;
+use super::problem::Problem;
+use crate::cache::{MAX_WARM_URLS, Progress, WarmError};
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WarmRequest {
+    /// One that is not valid fails alone, and is listed with its reason.
+    #[schema(max_items = 1_000_000, example = json!(["/users/1", "/users/2"]))]
+    urls: Vec<String>,
+    #[serde(default)]
+    #[schema(schema_with = header_table)]
+    headers: BTreeMap<String, String>,
+    /// Fetch even what is fresh in the cache.
+    #[serde(default)]
+    refresh: bool,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct WarmStarted {
+    pub id: String,
+}
+
+impl From<WarmError> for Problem {
+    fn from(error: WarmError) -> Self {
+        let status = match error {
+            WarmError::Busy => StatusCode::TOO_MANY_REQUESTS,
+            WarmError::NoSuchJob => StatusCode::NOT_FOUND,
+            WarmError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, error)
+    }
+}
+
+/// Start to fetch a list of URLs into the cache
+#[utoipa::path(post, path = "/v1/warm", operation_id = "warm",
+    request_body(content((WarmRequest = "application/json"), (super::openapi::Lines = "text/plain"))),
+    responses(
+        (status = 202, description = "The job has started.", body = WarmStarted),
+        (status = 429, description = "This node is running too many jobs.", body = Problem, content_type = "application/problem+json"),
+    ),
+)]
+pub async fn start(
+    State(admin): Shared,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Problem> {
+    let request = match input::is_text(&headers) {
+        true => {
+            WarmRequest { urls: input::list(body, MAX_WARM_URLS).await?, ..WarmRequest::default() }
+        }
+        false => input::json(body).await?,
+    };
+    input::within(request.urls.len(), MAX_WARM_URLS, "URLs")?;
+    let headers = input::headers(
+        request.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())),
+    )?;
+    let id = admin.engine.warm(request.urls, headers, request.refresh).await?;
+    Ok((
+        StatusCode::ACCEPTED,
+        [(header::LOCATION, format!("/v1/warm/{id}"))],
+        Json(WarmStarted { id }),
+    )
+        .into_response())
+}
+
+/// Read a warm job's progress, from any node
+#[utoipa::path(get, path = "/v1/warm/{id}", operation_id = "warm_progress", params(("id" = String, Path)), responses(
+    (status = 200, description = "The progress so far.", body = Progress),
+    (status = 503, description = "The job is not on this node, and Redis is down.", body = Problem, content_type = "application/problem+json"),
+))]
+pub async fn progress(State(admin): Shared, Name(id): Name) -> Result<Json<Progress>, Problem> {
+    Ok(Json(admin.engine.warm_progress(&id).await?))
+}
+
+/// Cancel a warm job, from any node
+#[utoipa::path(delete, path = "/v1/warm/{id}", operation_id = "cancel_warm", params(("id" = String, Path)), responses(
+    (status = 200, description = "The progress at which it stopped.", body = Progress),
+    (status = 503, description = "The job is not on this node, and Redis is down.", body = Problem, content_type = "application/problem+json"),
+))]
+pub async fn cancel(State(admin): Shared, Name(id): Name) -> Result<Json<Progress>, Problem> {
+    Ok(Json(admin.engine.cancel_warm(&id).await?))
+}

@@ -1,0 +1,191 @@
+//! An envelope as one node holds it: placed on the node's clock, with its codings and its traffic.
+
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+
+use super::Route;
+use super::heat::Pulse;
+use crate::model::time::{self, LONG_AGO, Millis};
+use crate::model::{Envelope, Header, KeyParts};
+use crate::policy::coding::Coding;
+use crate::purge::{Marks, Purged, Subject};
+
+/// Measured: moka's own records for a key, and the reference counts of an entry's buffers.
+const BOOKKEEPING: usize = 400;
+/// The least time between two tries at starting a refresh.
+const REFRESH_PAUSE: Millis = 25;
+
+/// The body in each coding. An inner `None` is one that cannot be made.
+type Codings = [OnceLock<Option<Bytes>>; Coding::ALL.len()];
+
+pub struct Entry {
+    pub envelope: Envelope,
+    /// The same on every node that has this copy.
+    pub id: u64,
+    pub route_mark: u64,
+    /// When its age was zero.
+    pub born: Millis,
+    /// When this node got it, from the origin or from L2.
+    pub obtained: Millis,
+    /// The body's coding, if clients may be given it in others.
+    pub coding: Option<Coding>,
+    pub pulse: Pulse,
+    /// No hard purge up to this tick covers it.
+    checked: AtomicU64,
+    /// The age at which it stops being fresh, which a soft purge brings forward.
+    expiry: AtomicI64,
+    next_refresh: AtomicI64,
+    codings: OnceLock<Arc<Codings>>,
+}
+
+/// Where an envelope stands on this node.
+pub struct Placing<'a> {
+    pub id: u64,
+    /// When its response arrived from the origin.
+    pub arrived: Millis,
+    pub obtained: Millis,
+    /// The tick up to which it is known not to be purged.
+    pub checked: u64,
+    /// The copy that it replaces.
+    pub earlier: Option<&'a Entry>,
+}
+
+impl Entry {
+    pub fn new(envelope: Envelope, route: &Route, placing: Placing) -> Self {
+        // After a 304 the body is the same, and so are the codings that were made of it.
+        let same_body =
+            |earlier: &&Entry| std::ptr::eq(&earlier.envelope.body[..], &envelope.body[..]);
+        let codings = placing.earlier.filter(same_body).map(|earlier| earlier.codings.clone());
+        Self {
+            id: placing.id,
+            route_mark: route.mark,
+            born: placing.arrived - envelope.terms.age_on_arrival,
+            obtained: placing.obtained,
+            coding: envelope
+                .recodable
+                .then(|| Coding::named_by(envelope.header(&http::header::CONTENT_ENCODING))),
+            pulse: Pulse::after(placing.earlier.map(|earlier| &earlier.pulse), time::now()),
+            checked: placing.checked.into(),
+            expiry: envelope.terms.lifetime.fresh.into(),
+            next_refresh: LONG_AGO.into(),
+            codings: codings.unwrap_or_default(),
+            envelope,
+        }
+    }
+
+    /// The same copy on other terms.
+    pub fn with_terms(&self, terms: crate::model::Terms, route: &Route) -> Self {
+        let placing = Placing {
+            id: self.id,
+            arrived: self.arrived(),
+            obtained: self.obtained,
+            checked: self.checked.load(Relaxed),
+            earlier: Some(self),
+        };
+        let entry = Self::new(Envelope { terms, ..self.envelope.clone() }, route, placing);
+        if self.is_softly_purged() {
+            entry.end_freshness(self.born + self.expiry());
+        }
+        entry
+    }
+
+    pub fn arrived(&self) -> Millis {
+        self.born + self.envelope.terms.age_on_arrival
+    }
+
+    pub fn expiry(&self) -> Millis {
+        self.expiry.load(Relaxed)
+    }
+
+    pub fn is_softly_purged(&self) -> bool {
+        self.expiry() < self.envelope.terms.lifetime.fresh
+    }
+
+    pub fn end_freshness(&self, now: Millis) {
+        self.expiry
+            .fetch_min((now - self.born).min(self.envelope.terms.lifetime.fresh - 1), Relaxed);
+    }
+
+    /// Whole seconds of freshness left, rounded down so that a stale entry's is always negative.
+    pub fn ttl(&self, now: Millis) -> i64 {
+        (self.expiry() - (now - self.born) - 1).div_euclid(time::SECOND)
+    }
+
+    pub fn subject(&self) -> Subject<'_> {
+        Subject {
+            route: self.route_mark,
+            key: KeyParts::of(&self.envelope.key),
+            tags: &self.envelope.tags,
+        }
+    }
+
+    /// Takes account of any new purges. While there are none, this compares one integer.
+    pub fn survives(&self, marks: &Marks, now: Millis) -> bool {
+        let (tick, checked) =
+            (marks.tick(), self.checked.load(std::sync::atomic::Ordering::Acquire));
+        if tick == checked {
+            return true;
+        }
+        match marks.since(checked, &self.subject()) {
+            Purged::Yes => return false,
+            Purged::Softly => self.end_freshness(now),
+            Purged::No => {}
+        }
+        self.checked.fetch_max(tick, std::sync::atomic::Ordering::Release);
+        true
+    }
+
+    /// Lets one caller at a time through, so that a busy key does not queue at the flights' lock.
+    pub fn claim_refresh(&self, now: Millis) -> bool {
+        let due = self.next_refresh.load(Relaxed);
+        due <= now
+            && self
+                .next_refresh
+                .compare_exchange(due, now + REFRESH_PAUSE, Relaxed, Relaxed)
+                .is_ok()
+    }
+
+    /// The body in `coding`: nothing if it has not been made yet, and an inner nothing if it cannot be.
+    pub fn body_in(&self, coding: Coding) -> Option<Option<&Bytes>> {
+        if self.coding.is_none_or(|stored| stored == coding) {
+            return Some(Some(&self.envelope.body));
+        }
+        self.codings.get()?[coding as usize].get().map(Option::as_ref)
+    }
+
+    /// Makes the body in `coding`, unless that has been done. This takes a while.
+    pub fn recode(&self, coding: Coding, limit: usize) {
+        let Some(stored) = self.coding else { return };
+        self.codings.get_or_init(Arc::default)[coding as usize].get_or_init(|| {
+            let plain = match self.body_in(Coding::Identity) {
+                Some(known) => known?.clone(),
+                None => stored.decode(&self.envelope.body, limit)?.into(),
+            };
+            coding.encode(&plain).ok().map(|coded| Bytes::copy_from_slice(&coded))
+        });
+    }
+
+    /// All the memory that it takes.
+    pub fn weight(&self) -> usize {
+        let Envelope { key, headers, body, tags, .. } = &self.envelope;
+        let head: usize = headers.iter().map(|(_, value)| size_of::<Header>() + value.len()).sum();
+        let tags: usize = tags.iter().map(|tag| size_of::<Bytes>() + allocated(tag.len())).sum();
+        let codings = self.codings.get().map_or(0, |codings| {
+            let bodies = codings.iter().filter_map(|body| body.get()?.as_ref());
+            size_of::<Codings>() + bodies.map(|body| allocated(body.len())).sum::<usize>()
+        });
+        BOOKKEEPING
+            + size_of::<Self>()
+            + allocated(key.len() + head)
+            + allocated(body.len())
+            + tags
+            + codings
+    }
+}
+
+/// Allocators round a size up to one of four steps between powers of two.
+fn allocated(size: usize) -> usize {
+    size.next_multiple_of((size.next_power_of_two() / 8).clamp(16, 64 * 1024))
+}

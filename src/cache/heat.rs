@@ -1,0 +1,173 @@
+//! Finding hot keys. Each entry counts its own requests, so counting needs no memory of its own,
+//! and only keys that are hot are listed anywhere.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::Relaxed};
+
+use bytes::Bytes;
+use dashmap::DashMap;
+use serde::{Deserialize, Serialize};
+
+use super::Engine;
+use super::entry::Entry;
+use crate::config;
+use crate::model::KeyParts;
+use crate::model::time::{self, Millis, SECOND};
+use crate::policy::freshness::Heat;
+
+/// An entry's traffic. It passes from each copy of a key to the next.
+#[derive(Default)]
+pub struct Pulse {
+    window_start: AtomicI64,
+    in_window: AtomicU32,
+    /// Requests in a minute, at the rate of the last window.
+    per_minute: AtomicU32,
+    hot: AtomicBool,
+    /// Whether anyone has asked for this copy since it was fetched.
+    reused: AtomicBool,
+    misses: AtomicU32,
+    waiters: AtomicU32,
+}
+
+impl Pulse {
+    pub fn after(earlier: Option<&Self>, now: Millis) -> Self {
+        let Some(earlier) = earlier else {
+            return Self { window_start: now.into(), ..Self::default() };
+        };
+        Self {
+            window_start: earlier.window_start.load(Relaxed).into(),
+            in_window: earlier.in_window.load(Relaxed).into(),
+            per_minute: earlier.per_minute.load(Relaxed).into(),
+            hot: earlier.hot.load(Relaxed).into(),
+            reused: false.into(),
+            misses: earlier.misses.load(Relaxed).into(),
+            waiters: earlier.waiters.load(Relaxed).into(),
+        }
+    }
+
+    /// Counts a request that had to wait for a fetch: its own, or another's.
+    pub fn count_miss(&self, collapsed: bool) {
+        self.misses.fetch_add(1, Relaxed);
+        self.waiters.fetch_add(collapsed.into(), Relaxed);
+    }
+
+    /// The usual time between two requests.
+    pub fn gap(&self) -> Millis {
+        time::MINUTE / Millis::from(self.per_minute.load(Relaxed).max(1))
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
+pub struct HotKey {
+    pub route: String,
+    /// Empty if every host shares the entry.
+    pub host: String,
+    pub url: String,
+    /// Requests a second on this node.
+    pub rate: f64,
+    /// Requests that had to wait for the origin.
+    pub misses: u64,
+    /// Those of the misses that waited on another request's fetch.
+    pub waiters: u64,
+}
+
+pub struct HotKeys {
+    window: Millis,
+    /// The requests in a window that make a key hot.
+    threshold: u32,
+    max: usize,
+    /// When each key was last found to be hot.
+    table: DashMap<Bytes, Millis, foldhash::fast::RandomState>,
+}
+
+impl HotKeys {
+    pub fn new(settings: &config::HotKeys) -> Self {
+        // Long enough to hold two requests, since one alone shows no rate.
+        let window = SECOND.max((2000.0 / settings.min_rate).ceil() as Millis);
+        let threshold = (settings.min_rate * window as f64 / 1000.0).round() as u32;
+        Self { window, threshold, max: settings.max, table: DashMap::default() }
+    }
+
+    /// Counts a request, and says whether the key is hot.
+    pub fn count(&self, entry: &Entry, now: Millis) -> bool {
+        let pulse = &entry.pulse;
+        let count = pulse.in_window.fetch_add(1, Relaxed) + 1;
+        let start = pulse.window_start.load(Relaxed);
+        let elapsed = now - start;
+        if !pulse.reused.load(Relaxed) {
+            pulse.reused.store(true, Relaxed);
+        }
+        if elapsed >= self.window {
+            if pulse.window_start.compare_exchange(start, now, Relaxed, Relaxed).is_ok() {
+                self.rate(entry, pulse.in_window.swap(0, Relaxed), elapsed, now);
+            }
+        } else if count >= self.threshold
+            && count.is_multiple_of(self.threshold)
+            && !pulse.hot.load(Relaxed)
+        {
+            self.rate(entry, count, self.window, now);
+        }
+        pulse.hot.load(Relaxed)
+    }
+
+    fn rate(&self, entry: &Entry, count: u32, elapsed: Millis, now: Millis) {
+        let count = Millis::from(count);
+        let is_busy = count * self.window >= Millis::from(self.threshold) * elapsed;
+        let key = &entry.envelope.key;
+        let hot = is_busy && (self.table.contains_key(key) || self.table.len() < self.max);
+        if hot {
+            self.table.insert(key.clone(), now);
+        }
+        entry
+            .pulse
+            .per_minute
+            .store((count * time::MINUTE / elapsed).min(u32::MAX.into()) as u32, Relaxed);
+        entry.pulse.hot.store(hot, Relaxed);
+    }
+
+    /// The heat of a key that is being fetched, by the copy that it had and by who is waiting.
+    pub fn heat(&self, earlier: Option<&Pulse>, waiters: u32) -> Heat {
+        match earlier {
+            _ if waiters >= self.threshold => Heat::Hot,
+            Some(pulse) if pulse.hot.load(Relaxed) => Heat::Hot,
+            Some(pulse) if pulse.reused.load(Relaxed) => Heat::Warm,
+            _ if waiters > 0 => Heat::Warm,
+            _ => Heat::Cold,
+        }
+    }
+
+    pub fn release_cooled(&self, now: Millis) {
+        self.table.retain(|_, last_hot| now - *last_hot < 3 * self.window);
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+}
+
+impl Engine {
+    /// Hottest first.
+    pub fn hot_keys(&self) -> Vec<HotKey> {
+        let routes = self.routes();
+        let names: std::collections::HashMap<_, _> =
+            routes.all().iter().map(|route| (route.mark, &route.settings.name)).collect();
+        let keys: Vec<Bytes> =
+            self.hot_keys.table.iter().map(|listed| listed.key().clone()).collect();
+        let describe = |key: &Bytes| {
+            let slot = self.l1.get(key)?;
+            let sum = |of: fn(&Pulse) -> &AtomicU32| -> u64 {
+                slot.entries().iter().map(|entry| u64::from(of(&entry.pulse).load(Relaxed))).sum()
+            };
+            Some(HotKey {
+                route: (*names.get(&slot.entries()[0].route_mark)?).clone(),
+                host: KeyParts::of(key).host().into(),
+                url: KeyParts::of(key).url.into(),
+                rate: (sum(|pulse| &pulse.per_minute) as f64 / 6.0).round() / 10.0,
+                misses: sum(|pulse| &pulse.misses),
+                waiters: sum(|pulse| &pulse.waiters),
+            })
+        };
+        let mut hot: Vec<_> = keys.iter().filter_map(describe).collect();
+        hot.sort_by(|a, b| b.rate.total_cmp(&a.rate));
+        hot
+    }
+}

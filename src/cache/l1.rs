@@ -1,0 +1,140 @@
+//! L1: each key's entries in moka, weighed in real bytes.
+//!
+//! moka may refuse or drop anything, so nothing depends on an entry being here.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::fast::RandomState;
+use moka::notification::RemovalCause;
+use parking_lot::Mutex;
+
+use super::entry::Entry;
+use crate::telemetry::Metrics;
+
+const WRITE_LOCKS: usize = 64;
+
+/// One key's variants, oldest first. There is at least one, and all have the same `Vary`.
+#[derive(Clone)]
+pub enum Slot {
+    One(Arc<Entry>),
+    Many(Arc<Vec<Arc<Entry>>>),
+}
+
+impl Slot {
+    pub fn entries(&self) -> &[Arc<Entry>] {
+        match self {
+            Self::One(entry) => std::slice::from_ref(entry),
+            Self::Many(entries) => entries,
+        }
+    }
+}
+
+pub struct L1 {
+    pub max_size: u64,
+    cache: moka::sync::Cache<Bytes, Slot, RandomState>,
+    /// A change reads a slot and writes it back. Readers never take these.
+    write_locks: [Mutex<()>; WRITE_LOCKS],
+    lock_hasher: RandomState,
+}
+
+impl L1 {
+    pub fn new(max_size: u64, metrics: &Metrics) -> Self {
+        let evictions = metrics.counter("levee_l1_evictions_total", &[]);
+        let cache = moka::sync::Cache::builder()
+            .max_capacity(max_size)
+            .weigher(|_, slot: &Slot| {
+                let bytes: usize = slot.entries().iter().map(|entry| entry.weight()).sum();
+                bytes.try_into().unwrap_or(u32::MAX)
+            })
+            .eviction_listener(move |_, _, cause| {
+                evictions.increment((cause == RemovalCause::Size).into())
+            })
+            .build_with_hasher(RandomState::default());
+        let write_locks = std::array::from_fn(|_| Mutex::new(()));
+        Self { max_size, cache, write_locks, lock_hasher: RandomState::default() }
+    }
+
+    /// Counts as a request for the key, which is what earns it room.
+    pub fn get(&self, key: &[u8]) -> Option<Slot> {
+        self.cache.get(key)
+    }
+
+    /// Does not count for a key that is absent, or junk would seem as popular as real keys.
+    pub fn peek(&self, key: &[u8]) -> Option<Slot> {
+        self.cache.contains_key(key).then(|| self.cache.get(key)).flatten()
+    }
+
+    /// `change` gives false to leave the slot as it was.
+    fn edit(
+        &self,
+        key: &Bytes,
+        change: impl FnOnce(&mut smallvec::SmallVec<[Arc<Entry>; 2]>) -> bool,
+    ) {
+        let _lock = self.write_locks[self.lock_hasher.hash_one(key) as usize % WRITE_LOCKS].lock();
+        let mut entries = self.peek(key).map(|slot| slot.entries().into()).unwrap_or_default();
+        if !change(&mut entries) {
+            return;
+        }
+        match &entries[..] {
+            [] => self.cache.invalidate(key),
+            [entry] => self.cache.insert(key.clone(), Slot::One(entry.clone())),
+            _ => self.cache.insert(key.clone(), Slot::Many(entries.into_vec().into())),
+        }
+    }
+
+    /// Leaves in place a copy that arrived later and that `is_valid`.
+    pub fn put(&self, entry: &Arc<Entry>, max_variants: usize, is_valid: impl Fn(&Entry) -> bool) {
+        let new = &entry.envelope;
+        self.edit(&new.key, |entries| {
+            let is_rival =
+                |old: &Entry| old.envelope.vary != new.vary || old.envelope.variant == new.variant;
+            let is_better = |old: &Entry| {
+                old.id != entry.id && old.arrived() > entry.arrived() && is_valid(old)
+            };
+            if entries.iter().any(|old| is_rival(old) && is_better(old)) {
+                return false;
+            }
+            entries.retain(|old| !is_rival(old));
+            entries.drain(..(entries.len() + 1).saturating_sub(max_variants));
+            entries.push(entry.clone());
+            true
+        });
+    }
+
+    pub fn remove(&self, entry: &Entry) {
+        self.edit(&entry.envelope.key, |entries| {
+            let found = entries.iter().position(|held| std::ptr::eq(&**held, entry));
+            found.map(|at| entries.remove(at)).is_some()
+        });
+    }
+
+    /// moka weighs an entry only when it is inserted.
+    pub fn reweigh(&self, entry: &Entry) {
+        self.edit(&entry.envelope.key, |entries| entries.iter().any(|held| held.id == entry.id));
+    }
+
+    /// Visits every entry, so it belongs off the request threads.
+    pub fn retain(&self, is_wanted: impl Fn(&Entry) -> bool) {
+        for (_, slot) in &self.cache {
+            slot.entries()
+                .iter()
+                .filter(|entry| !is_wanted(entry))
+                .for_each(|entry| self.remove(entry));
+        }
+    }
+
+    /// An idle cache frees nothing, and counts nothing, until this is called.
+    pub fn settle(&self) {
+        self.cache.run_pending_tasks();
+    }
+
+    pub fn size(&self) -> u64 {
+        self.cache.weighted_size()
+    }
+
+    pub fn len(&self) -> u64 {
+        self.cache.entry_count()
+    }
+}

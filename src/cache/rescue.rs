@@ -1,0 +1,64 @@
+//! What a client gets when the origin fails or may not be asked: stale, the fallback, or an error.
+
+use http::{HeaderValue, header};
+
+use super::respond::{Answer, Served};
+use super::{Ask, Engine, Search};
+use crate::config::Fallback;
+use crate::model::{Body, Error, Forward, Meaning, Outcome, Response, time};
+use crate::policy::freshness::Standing;
+
+pub(super) struct Failure {
+    pub error: Error,
+    /// The origin's own error, if this client may see it.
+    pub reply: Option<Box<Served>>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, reply: None }
+    }
+}
+
+impl Engine {
+    pub(super) fn rescue(&self, ask: &Ask, search: Search, failure: Failure) -> Served {
+        let (error, now) = (failure.error, time::now());
+        // The copy is judged afresh, since a purge may have come during the wait.
+        let in_l1 = self.look(ask, self.l1.peek(ask.key.as_bytes()), now).0.prior;
+        let stale = in_l1.into_iter().chain(search.prior).find(|entry| {
+            entry.envelope.terms.meaning != Meaning::Failure
+                && self.standing(entry, ask, now, now) <= Standing::StaleIfError
+        });
+        match stale.filter(|_| error.is_transient()) {
+            Some(entry) => {
+                self.hot_keys.count(&entry, now);
+                let outcome = Outcome::Rescued { ttl: entry.ttl(now), error };
+                Served::entry(entry, outcome)
+            }
+            None => without_stale(ask, search.why, failure),
+        }
+    }
+}
+
+pub(super) fn without_stale(ask: &Ask, why: Forward, failure: Failure) -> Served {
+    let error = failure.error;
+    let fallback =
+        ask.route.settings.fallback.as_ref().filter(|_| ask.is_read() && error.is_transient());
+    match (fallback, failure.reply) {
+        (Some(fallback), _) => Served::Answer(Answer {
+            response: fallback_response(fallback),
+            outcome: Outcome::Fallback { why, error },
+            not_found: false,
+        }),
+        (None, Some(reply)) => *reply,
+        (None, None) => Served::Answer(Answer::error(error, Some(why))),
+    }
+}
+
+fn fallback_response(fallback: &Fallback) -> Response {
+    let mut response = Response::new(Body::Whole(fallback.body.clone().into()));
+    *response.status_mut() = fallback.status;
+    response.headers_mut().insert(header::CONTENT_TYPE, fallback.content_type.clone());
+    response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}

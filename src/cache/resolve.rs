@@ -1,0 +1,240 @@
+//! The client's side of a miss: joining flights until one lands with something that it may have.
+
+use std::sync::Arc;
+
+use tokio::sync::oneshot;
+
+use super::ask::Purpose;
+use super::entry::Entry;
+use super::fill::{Conclusion, Job, Manner};
+use super::flight::{Joined, Landing, Source};
+use super::lookup::standing_if_valid;
+use super::notes::{Kind, Note};
+use super::rescue::Failure;
+use super::respond::{Answer, Served};
+use super::{Ask, Engine, Search};
+use crate::model::time::{self, Millis};
+use crate::model::{Error, Forward, Meaning, Outcome, Reason, Tier};
+use crate::policy::freshness::Standing;
+use crate::policy::{directives, forwarding, vary};
+use crate::store;
+
+/// A request that has been passed over by this many flights fetches for itself.
+const MAX_FLIGHTS: usize = 6;
+
+/// When a request came, in time and in purges.
+#[derive(Clone, Copy)]
+struct Arrival {
+    at: Millis,
+    tick: u64,
+}
+
+impl Engine {
+    /// Answers a GET or HEAD that [`Self::hit`] could not.
+    pub async fn miss(self: Arc<Self>, ask: Ask, search: Search) -> Answer {
+        let ask = Arc::new(ask);
+        let served = self.resolve(&ask, search).await;
+        self.deliver(&ask, served).await
+    }
+
+    /// For the gateway's own requests, which have no client to shape a response for.
+    pub(super) async fn fetch_own(self: &Arc<Self>, ask: Ask) -> Result<Served, Error> {
+        let (mut search, _) = self.look(&ask, self.l1.get(ask.key.as_bytes()), time::now());
+        self.find(&Arc::new(ask), &mut search).await.map_err(|failure| failure.error)
+    }
+
+    async fn resolve(self: &Arc<Self>, ask: &Arc<Ask>, mut search: Search) -> Served {
+        let found = within_wait_timeout(ask, self.find(ask, &mut search)).await;
+        found.unwrap_or_else(|failure| self.rescue(ask, search, failure))
+    }
+
+    async fn find(
+        self: &Arc<Self>,
+        ask: &Arc<Ask>,
+        search: &mut Search,
+    ) -> Result<Served, Failure> {
+        let arrival = Arrival { at: time::now(), tick: self.fleet.marks.tick() };
+        if let Some(entry) = search.prior.clone() {
+            // It may be good as it is, and have lacked only a coding.
+            if let Some(served) = self.take(ask, search, entry, Source::L1, arrival) {
+                return Ok(served);
+            }
+        }
+        if directives::has(&ask.headers, "only-if-cached") {
+            return self.only_if_cached(ask, search, arrival).await;
+        }
+        if forwarding::forbids_storing(&ask.headers) {
+            let relayed = Box::pin(self.try_relay(ask, None, Forward::Request, Reason::Request));
+            return relayed.await.map(Served::Answer);
+        }
+        for _ in 0..MAX_FLIGHTS {
+            let now = time::now();
+            match self.notes.active(ask, search.variant, &self.fleet.marks, now) {
+                Some(note @ Note { kind: Kind::Failed { .. }, .. }) => {
+                    return Err(backing_off(&note, now).into());
+                }
+                Some(_) => break,
+                // Nobody may share a fetch of something that must be confirmed for each request.
+                None if search.prior.as_ref().is_some_and(|prior| was_never_fresh(prior)) => break,
+                None => {}
+            }
+            let Joined { flight, own } = self.join(ask, search);
+            if let Some(Ok(own)) = futures_util::future::OptionFuture::from(own).await {
+                return own;
+            }
+            match flight.landing().await {
+                Landing::Entry { entry, source } => {
+                    if let Some(served) = self.take(ask, search, entry.clone(), *source, arrival) {
+                        return Ok(served);
+                    }
+                }
+                Landing::Varies(vary) => *search = Search::varying(vary.clone(), ask),
+                Landing::Unshared(note) if note.concerns(ask) => break,
+                Landing::Failed { error, needs, reply } if ask.caller.needs >= *needs => {
+                    return Err(shared_failure(ask, search.why, *error, reply.as_ref()));
+                }
+                Landing::Unshared(_) | Landing::Failed { .. } | Landing::Nothing => {}
+            }
+        }
+        Box::pin(self.fetch_alone(ask, search)).await
+    }
+
+    /// Serves `entry` if it will do for `ask`, and otherwise notes what it shows.
+    fn take(
+        self: &Arc<Self>,
+        ask: &Ask,
+        search: &mut Search,
+        entry: Arc<Entry>,
+        source: Source,
+        arrival: Arrival,
+    ) -> Option<Served> {
+        let (envelope, now) = (&entry.envelope, time::now());
+        let why = search.why;
+        if envelope.vary != search.vary {
+            *search = Search::varying(envelope.vary.clone(), ask);
+        }
+        if envelope.variant != search.variant {
+            return None;
+        }
+        let standing = match source {
+            // A fetch that began after the request did is as new as the request can ask for. This
+            // is what ends the wait when a key is purged without pause.
+            Source::Origin { tick, sent }
+                if tick >= arrival.tick && !self.is_valid(&entry, now) =>
+            {
+                standing_if_valid(&entry, ask, arrival.at.max(sent), now)
+            }
+            Source::Origin { sent, .. } => self.standing(&entry, ask, arrival.at.max(sent), now),
+            _ => self.standing(&entry, ask, now, now),
+        };
+        search.consider(entry.clone(), standing);
+        let will_do = match ask.purpose {
+            Purpose::Client => self.serve_as_is(ask, search, standing, now).is_some(),
+            _ if standing != Standing::Fresh => false,
+            Purpose::Refresh | Purpose::Warm { refresh: false } => true,
+            Purpose::Warm { refresh: true } => {
+                !matches!(source, Source::L1) && entry.arrived() >= arrival.at
+            }
+            Purpose::Pin { every } => is_pinned_and_current(&entry, every, now),
+        };
+        let outcome = match source {
+            _ if !will_do => return None,
+            Source::L1 => Outcome::Hit { tier: Tier::L1, ttl: entry.ttl(now) },
+            Source::L2 => Outcome::Hit { tier: Tier::L2, ttl: entry.ttl(now) },
+            Source::OtherNode | Source::Origin { .. } => {
+                entry.pulse.count_miss(true);
+                Outcome::Collapsed(why)
+            }
+        };
+        Some(Served::entry(entry, outcome))
+    }
+
+    async fn only_if_cached(
+        self: &Arc<Self>,
+        ask: &Ask,
+        search: &mut Search,
+        arrival: Arrival,
+    ) -> Result<Served, Failure> {
+        let entry = Box::pin(self.peek_l2(ask, search)).await.entry;
+        let served = entry.and_then(|entry| self.take(ask, search, entry, Source::L2, arrival));
+        served.ok_or(Error::NotCached.into())
+    }
+
+    /// Fetches with no flight and no lease. If the reply can be stored after all, L1 gets it.
+    async fn fetch_alone(
+        self: &Arc<Self>,
+        ask: &Arc<Ask>,
+        search: &Search,
+    ) -> Result<Served, Failure> {
+        let (client, mut own) = oneshot::channel();
+        let mut job = Job::new(
+            ask.clone(),
+            search.clone(),
+            Some(client),
+            self.fleet.marks.now(),
+            store::random(),
+        );
+        if job.search.prior.is_none() && ask.purpose == Purpose::Client {
+            job.manner = Manner::AsAsked;
+        }
+        let engine = self.clone();
+        let mut fill = Box::pin(async move {
+            let conclusion = engine.fill(&mut job).await;
+            // Requests that go alone do not back each other off: the breaker is there for them.
+            if !matches!(conclusion, Conclusion::Failed { .. }) {
+                engine.take_note(&job, &conclusion);
+            }
+        });
+        tokio::select! {
+            biased;
+            () = &mut fill => own.try_recv().unwrap_or(Err(Error::OriginBroke.into())),
+            // The client has been given the start of a slow body, and the rest is still to come.
+            Ok(own) = &mut own => {
+                self.tasks.spawn(fill);
+                own
+            }
+        }
+    }
+}
+
+pub(super) async fn within_wait_timeout<T>(
+    ask: &Ask,
+    wait: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let mut wait = std::pin::pin!(wait);
+    match ask.route.settings.wait_timeout.filter(|_| ask.is_read()) {
+        None => wait.await,
+        Some(limit) => Box::pin(tokio::time::timeout(limit, &mut wait))
+            .await
+            .unwrap_or(Err(Error::WaitTimeout.into())),
+    }
+}
+
+pub(super) fn backing_off(note: &Note, now: Millis) -> Error {
+    Error::BackingOff { retry_after: time::retry_seconds(note.until() - now) }
+}
+
+/// Whether a pin's timer can leave `entry` alone for now.
+pub(super) fn is_pinned_and_current(entry: &Entry, every: Millis, now: Millis) -> bool {
+    let terms = &entry.envelope.terms;
+    now - entry.arrived() < every && (terms.pinned || terms.meaning != Meaning::Success)
+}
+
+/// Whether it was stale before it was even asked for, and has no window to be served in.
+fn was_never_fresh(entry: &Entry) -> bool {
+    let terms = &entry.envelope.terms;
+    let age_when_asked = (terms.age_on_arrival - entry.envelope.took).max(0);
+    terms.lifetime.while_revalidate == 0 && terms.lifetime.fresh <= age_when_asked
+}
+
+fn shared_failure(ask: &Ask, why: Forward, error: Error, reply: Option<&Arc<Entry>>) -> Failure {
+    let is_for_us = |reply: &&Arc<Entry>| {
+        let envelope = &reply.envelope;
+        envelope.terms.audience >= ask.caller.needs
+            && vary::variant(&envelope.vary, &ask.headers) == envelope.variant
+    };
+    let outcome = Outcome::Failed { why: Some(why), error };
+    let reply =
+        reply.filter(is_for_us).map(|reply| Box::new(Served::entry(reply.clone(), outcome)));
+    Failure { error, reply }
+}

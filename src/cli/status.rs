@@ -1,0 +1,86 @@
+//! `levee status`.
+
+use bytesize::ByteSize;
+use clap::Args;
+use http::Method;
+
+use super::Exit;
+use super::client::{Fleets, Report};
+use crate::admin::{self, RouteStatus};
+
+/// Below this, a route's reasons for missing are shown.
+const POOR_HIT_RATIO: f64 = 0.7;
+
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    fleets: Fleets,
+}
+
+impl Status {
+    pub(super) async fn run(self) -> anyhow::Result<Exit> {
+        let shown = self.fleets.each(async |api| {
+            let (_, status) = api.send(api.request(Method::GET, &["status"])).await?;
+            Ok(Report::new(Exit::Done, describe(&status).join("\n"), &status))
+        });
+        shown.await
+    }
+}
+
+fn describe(status: &admin::Status) -> Vec<String> {
+    let uptime = humantime::format_duration(std::time::Duration::from_secs(status.uptime_seconds));
+    let live = status.nodes.iter().filter(|node| node.live).count();
+    let mut lines = vec![
+        format!("levee {}, node {}, up for {uptime}", status.version, status.node),
+        format!(
+            "Redis: {}; live nodes: {live} of {}; unsent purges: {}",
+            status.redis,
+            status.nodes.len(),
+            status.unsent_purges
+        ),
+        format!(
+            "L1: {} keys in {} of {}",
+            status.l1.entries,
+            ByteSize(status.l1.bytes),
+            ByteSize(status.l1.max_bytes)
+        ),
+        String::new(),
+    ];
+    for origin in &status.origins {
+        let quota = origin
+            .quota_remaining
+            .map(|left| format!(", {left} left of its quota"))
+            .unwrap_or_default();
+        lines.push(format!(
+            "origin {}: {} of {} members up, {} calls, {} in flight, {} queued{quota}",
+            origin.name,
+            origin.members_up,
+            origin.members,
+            origin.calls,
+            origin.in_flight,
+            origin.queued,
+        ));
+    }
+    lines.push(String::new());
+    lines.extend(status.routes.iter().flat_map(describe_route));
+    lines
+}
+
+fn describe_route(route: &RouteStatus) -> Vec<String> {
+    let ratio = route
+        .hit_ratio
+        .map(|ratio| format!(", hit ratio {:.1}%", ratio * 100.0))
+        .unwrap_or_default();
+    let mut lines = vec![format!(
+        "route {}: {} requests{ratio}, breaker {}",
+        route.name, route.requests, route.breaker
+    )];
+    lines.extend(route.guard.iter().map(|guard| format!("  {}", super::guard::describe(guard))));
+    for advice in
+        route.reasons.iter().filter(|_| route.hit_ratio.is_some_and(|ratio| ratio < POOR_HIT_RATIO))
+    {
+        lines.push(format!("  {} x {}", advice.requests, advice.meaning));
+        lines.push(format!("    mend: {}", advice.mend));
+    }
+    lines
+}

@@ -1,0 +1,120 @@
+//! Building a guard's filter from a list of ids, uploaded or fetched from its `source`.
+
+use std::io::BufReader;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use http_body_util::BodyExt;
+use tokio_util::io::{StreamReader, SyncIoBridge};
+
+use super::Guard;
+use super::filter::{Filter, hash_id};
+use crate::model::time;
+use crate::policy::lines;
+
+/// How long a node has the fleet's turn at a source without renewing it.
+const TURN: Duration = Duration::from_secs(10);
+const FIRST_RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Loaded {
+    pub ids: u64,
+    pub version: i64,
+    /// Whether Redis has it, or there is no Redis to have it.
+    pub shared: bool,
+}
+
+impl Guard {
+    /// Replaces the filter with one of `list`'s ids. A list that breaks off changes nothing.
+    pub async fn load(
+        &self,
+        list: impl Stream<Item = std::io::Result<Bytes>> + Send + Unpin + 'static,
+        may_be_empty: bool,
+    ) -> Result<Loaded, String> {
+        let _loading = self.known.loading.lock().await;
+        let version =
+            (self.store.unix_now() * 1000 + fastrand::i64(0..1000)).max(self.known.version() + 1);
+        let (capacity, rate) = (self.settings.capacity, self.settings.false_positive_rate.0);
+        let filter = Arc::new(Filter::sized_for(capacity, rate, version));
+        self.known.start_building(&filter);
+
+        let text = BufReader::with_capacity(64 * 1024, SyncIoBridge::new(StreamReader::new(list)));
+        let building = filter.clone();
+        let build = move || {
+            let mut ids = 0;
+            lines::read(text, |id| {
+                building.insert(hash_id(id.as_bytes()));
+                ids += 1;
+                Ok(())
+            })
+            .map(|()| ids)
+        };
+        let ids = tokio::task::spawn_blocking(build).await.map_err(|error| error.to_string())??;
+        if ids == 0 && !may_be_empty {
+            return Err("the list is empty".into());
+        }
+        if ids > capacity as u64 {
+            tracing::warn!(
+                route = self.route,
+                ids,
+                capacity,
+                "the guard is over capacity, so more junk will pass"
+            );
+        }
+        self.known.install(filter);
+        Ok(Loaded { ids, version, shared: self.sync().await.is_ok() })
+    }
+
+    /// Reloads from the source whenever that is due and it is this node's turn.
+    pub(super) async fn follow_source(&self) {
+        let Some(source) = &self.settings.source else { return };
+        let chore = format!("guard:{}", self.route);
+        let mut retry = FIRST_RETRY;
+        loop {
+            tokio::time::sleep(Duration::from_millis(250)).await;
+            if !self.is_due() || !self.store.claim(&chore, TURN).await {
+                continue;
+            }
+            // Another node may have finished just before this one got the turn.
+            if self.sync().await.is_ok() && !self.is_due() {
+                continue;
+            }
+            let reload = async {
+                let body = self.origin.download(source).await.map_err(|error| error.to_string())?;
+                self.load(body.into_data_stream().map_err(std::io::Error::other), false).await
+            };
+            let keep_turn = async {
+                loop {
+                    tokio::time::sleep(TURN / 4).await;
+                    self.store.claim(&chore, TURN).await;
+                }
+            };
+            match tokio::select! { loaded = reload => loaded, never = keep_turn => never } {
+                Ok(loaded) => {
+                    tracing::info!(
+                        route = self.route,
+                        ids = loaded.ids,
+                        "loaded the guard from its source"
+                    );
+                    retry = FIRST_RETRY;
+                }
+                Err(cause) => {
+                    tracing::warn!(
+                        route = self.route,
+                        cause,
+                        "cannot load the guard from its source"
+                    );
+                    tokio::time::sleep(retry).await;
+                    retry = (retry * 2).min(self.settings.reload_every).min(Duration::from_mins(1));
+                }
+            }
+        }
+    }
+
+    fn is_due(&self) -> bool {
+        self.store.unix_now() - self.known.version() / 1000
+            >= time::millis(self.settings.reload_every)
+    }
+}

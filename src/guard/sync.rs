@@ -1,0 +1,119 @@
+//! Keeping each guard's filter the same here and in Redis.
+//!
+//! The later version wins, and two copies of one version are merged. So any node can put back what
+//! Redis has lost, and several can do it at once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::filter::Filter;
+use super::{Guard, Guards};
+use crate::store::{Redis, StoreError};
+
+const POLL: Duration = Duration::from_secs(1);
+/// More ids than this are cheaper to share by merging whole filters.
+const SHARED_ONE_BY_ONE: usize = 1000;
+const REPORTS_KEPT: Duration = Duration::from_mins(5);
+
+impl Guards {
+    /// Keeps every guard in step with Redis and with its source for as long as it is polled.
+    pub async fn run(&self) {
+        // By address, since a reload makes new guards. Each task keeps its guard's address taken.
+        let mut sources = HashMap::new();
+        loop {
+            let guards = self.all();
+            let address = |guard: &Arc<Guard>| Arc::as_ptr(guard).addr();
+            sources.retain(|known, _| guards.iter().any(|guard| address(guard) == *known));
+            for guard in guards {
+                if let Err(cause) = guard.sync().await {
+                    tracing::debug!(route = guard.route, %cause, "cannot sync the guard");
+                }
+                sources.entry(address(&guard)).or_insert_with(|| {
+                    let follow = async move {
+                        guard.follow_source().await;
+                        std::future::pending::<()>().await;
+                    };
+                    AbortOnDropHandle::new(tokio::spawn(follow))
+                });
+            }
+            let _ = timeout(POLL, self.changed.notified()).await;
+        }
+    }
+}
+
+impl Guard {
+    pub(super) async fn share(&self, ids: &[u64]) {
+        let Some(filter) = self.known.filter.load_full().filter(|_| !ids.is_empty()) else {
+            return;
+        };
+        let shared = match self.store.online().filter(|_| ids.len() <= SHARED_ONE_BY_ONE) {
+            Some(redis) => {
+                let bits: Vec<u64> = ids.iter().flat_map(|&id| filter.bits_of(id)).collect();
+                redis.set_filter_bits(&self.route, filter.meta.version, bits.into_iter()).await
+            }
+            None => Ok(false),
+        };
+        self.known.diverged.fetch_or(!shared.unwrap_or(false), Relaxed);
+    }
+
+    pub(super) async fn sync(&self) -> Result<(), StoreError> {
+        let Some(redis) = self.store.configured() else { return Ok(()) };
+        let _syncing = self.known.syncing.lock().await;
+        if !redis.is_online() {
+            return Err(StoreError::Offline);
+        }
+        let diverged = self.known.diverged.swap(false, Relaxed);
+        let synced = self.reconcile(redis, diverged).await;
+        self.known.diverged.fetch_or(diverged && synced.is_err(), Relaxed);
+        synced?;
+        let version = self.known.version();
+        if self.known.reported.load(Relaxed) != version {
+            let node = self.store.node.to_string();
+            self.store.write(&self.reports(), &node, version.to_string(), REPORTS_KEPT).await?;
+            self.known.reported.store(version, Relaxed);
+        }
+        Ok(())
+    }
+
+    async fn reconcile(&self, redis: &Redis, diverged: bool) -> Result<(), StoreError> {
+        let theirs = redis.filter_meta(&self.route).await?;
+        let ours = self.known.filter.load_full();
+        if let Some(meta) = theirs.filter(|meta| meta.version > self.known.version()) {
+            let filter = Arc::new(Filter::empty(meta));
+            redis
+                .download_filter(&self.route, meta, |at, piece| _ = filter.merge(at, piece))
+                .await?;
+            self.share(&self.known.install(filter)).await;
+            return Ok(());
+        }
+        let Some(ours) = ours else { return Ok(()) };
+        let mut redis_lacks = theirs != Some(ours.meta);
+        if diverged && !redis_lacks {
+            let merge = |at, piece: &[u8]| redis_lacks |= ours.merge(at, piece);
+            redis.download_filter(&self.route, ours.meta, merge).await?;
+        }
+        if redis_lacks {
+            redis.upload_filter(&self.route, ours.meta, |range| ours.bytes(range)).await?;
+            // Ids that came during the upload may have missed their piece.
+            self.known.diverged.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    fn reports(&self) -> String {
+        format!("guard:{}", self.route)
+    }
+
+    /// The nodes that have `version` or a later one.
+    pub async fn nodes_with(&self, version: i64) -> Vec<u64> {
+        let reports = self.store.read(&self.reports()).await.unwrap_or_default();
+        let current =
+            reports.iter().filter(|(_, has)| has.parse().is_ok_and(|has: i64| has >= version));
+        current.filter_map(|(node, _)| node.parse().ok()).chain([self.store.node]).collect()
+    }
+}

@@ -1,0 +1,17 @@
+//! Calling origins. Every call, for whatever purpose, passes the same limits here.
+
+mod body;
+mod breaker;
+mod endpoint;
+mod limits;
+mod members;
+mod queue;
+mod transport;
+mod upload;
+
+pub use body::{Buffers, OriginBody, Room, Step};
+pub use breaker::BreakerState;
+pub use endpoint::{Call, Endpoint, Reply};
+pub use queue::Priority;
+pub use transport::Origin;
+pub use upload::Upload;

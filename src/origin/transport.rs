@@ -1,0 +1,208 @@
+//! One origin: its connections, its secrets, and a single exchange with one of its members.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+use http_body::Body;
+use metrics::{Counter, Histogram};
+use tokio::time::{Instant, timeout_at};
+use url::Url;
+
+use super::limits::Limits;
+use super::members::Members;
+use super::{OriginBody, Priority, Upload};
+use crate::config::{self, ConfigError};
+use crate::model::{Error, Meaning, time};
+use crate::store::Store;
+use crate::telemetry::Metrics;
+
+/// Below the keep-alive time of common servers (Node's is 5 s), so that they seldom close first.
+const IDLE_CONNECTION: Duration = Duration::from_secs(4);
+const REMEMBERED_URLS: usize = 1 << 18;
+const RESULTS: [&str; 6] = ["success", "not_found", "failure", "other", "timeout", "unreachable"];
+
+pub struct Origin {
+    pub name: String,
+    pub settings: config::Origin,
+    pub(super) limits: Arc<Limits>,
+    pub(super) members: Members,
+    client: reqwest::Client,
+    set_headers: Vec<(HeaderName, HeaderValue)>,
+    /// Fingerprints of URLs that have answered with success. A collision only forgets one.
+    known: Box<[AtomicU32]>,
+    results: [Counter; RESULTS.len()],
+    calls: AtomicU64,
+    duration: Histogram,
+}
+
+impl Origin {
+    pub fn new(
+        name: &str,
+        settings: &config::Origin,
+        store: Arc<Store>,
+        metrics: &Metrics,
+    ) -> Result<Self, ConfigError> {
+        let key = format!("origins.{name}");
+        let tls = config::client_tls(&format!("{key}.ca_file"), settings.ca_file.as_deref())?;
+        let client = reqwest::Client::builder()
+            .tls_backend_preconfigured(tls)
+            .http1_only()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .retry(reqwest::retry::never())
+            .connect_timeout(settings.connect_timeout)
+            .pool_idle_timeout(IDLE_CONNECTION)
+            .build()
+            .map_err(|error| ConfigError::at(&key, error))?;
+        let set_headers = settings.set_headers.iter().filter_map(|(name, secret)| {
+            let mut value = HeaderValue::from_str(secret.expose()).ok()?;
+            value.set_sensitive(true);
+            Some((name.parse().ok()?, value))
+        });
+        let label = ("origin", name);
+        Ok(Self {
+            name: name.into(),
+            limits: Arc::new(Limits::new(name, settings, store)),
+            members: Members::new(settings.url.len()),
+            client,
+            set_headers: set_headers.collect(),
+            known: (0..REMEMBERED_URLS).map(|_| AtomicU32::new(0)).collect(),
+            results: RESULTS.map(|result| {
+                metrics.counter("levee_origin_calls_total", &[label, ("result", result)])
+            }),
+            duration: metrics.histogram("levee_origin_duration_seconds", &[label]),
+            calls: AtomicU64::new(0),
+            settings: settings.clone(),
+        })
+    }
+
+    fn known_slot(&self, url: u64) -> (&AtomicU32, u32) {
+        (&self.known[url as usize % REMEMBERED_URLS], (url >> 32) as u32 | 1)
+    }
+
+    /// Whether the URL with this hash has answered with success lately.
+    pub fn knows(&self, url: u64) -> bool {
+        let (slot, fingerprint) = self.known_slot(url);
+        slot.load(Relaxed) == fingerprint
+    }
+
+    pub(super) fn record(&self, url: u64, result: Result<Meaning, Error>) {
+        let index = match result {
+            Ok(meaning) => meaning as usize,
+            Err(Error::OriginTimeout) => 4,
+            Err(_) => 5,
+        };
+        self.results[index].increment(1);
+        self.calls.fetch_add(1, Relaxed);
+        if result == Ok(Meaning::Success) {
+            let (slot, fingerprint) = self.known_slot(url);
+            slot.store(fingerprint, Relaxed);
+        }
+    }
+
+    /// Adds the gateway's secrets at the last moment, so that nothing else ever holds them.
+    pub(super) fn request(
+        &self,
+        method: Method,
+        mut url: Url,
+        mut headers: HeaderMap,
+    ) -> reqwest::Request {
+        for (name, secret) in &self.settings.set_query {
+            url.query_pairs_mut().append_pair(name, secret.expose());
+        }
+        for (name, value) in &self.set_headers {
+            headers.insert(name.clone(), value.clone());
+        }
+        let mut request = reqwest::Request::new(method, url);
+        *request.headers_mut() = headers;
+        request
+    }
+
+    /// Sends a request and waits for its response's head. reqwest's errors stop here, since they
+    /// print the URL's query.
+    pub(super) async fn exchange(
+        &self,
+        mut request: reqwest::Request,
+        upload: Option<&Upload>,
+    ) -> Result<http::Response<reqwest::Body>, Error> {
+        if let Some(upload) = upload {
+            if upload.size_hint().exact().is_none() {
+                // hyper would otherwise drop a GET's body of unknown length.
+                request
+                    .headers_mut()
+                    .insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
+            *request.body_mut() = Some(reqwest::Body::wrap(upload.clone()));
+        }
+        let (sent, timeout) = (Instant::now(), self.settings.timeout);
+        let mut pending = std::pin::pin!(self.client.execute(request));
+        let mut check = sent + upload.map_or(timeout, |upload| upload.check_every(timeout));
+        let result = loop {
+            if let Ok(result) = timeout_at(check, &mut pending).await {
+                break result;
+            }
+            let upload = upload.ok_or(Error::OriginTimeout)?;
+            let (deadline, error) = upload.deadline(sent, timeout);
+            if deadline <= Instant::now() {
+                return Err(error);
+            }
+            check = deadline.min(Instant::now() + upload.check_every(timeout));
+        };
+        self.duration.record(sent.elapsed());
+        result.map(Into::into).map_err(|error| {
+            let unreachable = error.is_connect();
+            let cause = anyhow::Error::new(error.without_url());
+            tracing::debug!(origin = self.name, cause = %cause.root_cause(), "a call failed");
+            match upload {
+                Some(upload) if upload.client_broke() => Error::BrokenRequest,
+                _ if unreachable => Error::OriginUnreachable,
+                _ => Error::OriginBroke,
+            }
+        })
+    }
+
+    /// Fetches a list from `url`. If that is one of this origin's addresses, its limits and secrets
+    /// apply.
+    pub async fn download(&self, url: &Url) -> Result<OriginBody, Error> {
+        let mut permit = None;
+        let mut request = reqwest::Request::new(Method::GET, url.clone());
+        if self.settings.url.iter().any(|member| member.origin() == url.origin()) {
+            self.members.check_pause(true, time::now())?;
+            permit = Some(self.limits.admit(Priority::Refresh).await?);
+            self.limits.spend_quota(Priority::Refresh).await?;
+            request = self.request(Method::GET, url.clone(), HeaderMap::new());
+        }
+        let response = self.exchange(request, None).await?;
+        match response.status().as_u16() {
+            200 => Ok(OriginBody::new(response.into_body(), permit, self.settings.timeout)),
+            status => Err(Error::OriginFailed { status }),
+        }
+    }
+
+    pub async fn sync_quota(&self) {
+        self.limits.sync_quota().await;
+    }
+
+    /// What is left of the quota, and its limit.
+    pub fn quota(&self) -> Option<(u64, u64)> {
+        self.limits.quota()
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.limits.in_flight()
+    }
+
+    pub fn queued(&self) -> usize {
+        self.limits.queued()
+    }
+
+    pub fn members_up(&self) -> usize {
+        self.members.live(time::now()).count()
+    }
+}

@@ -1,0 +1,189 @@
+//! Noticing clients that are too slow.
+//!
+//! A timer for each read, write or request would be a large part of a hit's cost. Instead the
+//! connection counts what happens, and a watchdog looks at the counts a few times in each timeout.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
+
+use crate::config::Limits;
+use crate::model::{Body, BoxError};
+
+#[derive(Default)]
+pub struct Activity {
+    pub requests: AtomicU32,
+    pub writes: AtomicU32,
+    pub is_http2: AtomicBool,
+    /// Bytes have come since the last request, and are not a whole head yet.
+    pub in_head: AtomicBool,
+    pub write_is_blocked: AtomicBool,
+    /// Tells the socket to refuse the unfinished head.
+    pub head_is_late: AtomicBool,
+    pub draining: AtomicBool,
+    /// Requests that are waiting for their response, or streaming it.
+    pub unfinished: AtomicU32,
+    frames: AtomicU32,
+    /// Streamed bodies whose last frame the connection has not come back from.
+    held_back: AtomicU32,
+}
+
+/// Cheaper than an atomic addition. The watchdog only asks whether a count has changed.
+pub fn bump(count: &AtomicU32) {
+    count.store(count.load(Relaxed).wrapping_add(1), Relaxed);
+}
+
+/// Counts a request as unfinished until it is dropped.
+pub struct Unfinished(Arc<Activity>);
+
+impl Unfinished {
+    pub fn new(activity: &Arc<Activity>) -> Self {
+        activity.unfinished.fetch_add(1, Relaxed);
+        Self(activity.clone())
+    }
+
+    pub fn activity(&self) -> &Activity {
+        &self.0
+    }
+
+    pub fn until_end_of(self, body: Body) -> Body {
+        match body {
+            Body::Whole(_) => body,
+            Body::Stream(_) => Body::stream(Watched { body, request: self, is_held_back: false }),
+        }
+    }
+}
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        self.0.unfinished.fetch_sub(1, Relaxed);
+    }
+}
+
+struct Watched {
+    body: Body,
+    request: Unfinished,
+    is_held_back: bool,
+}
+
+impl Watched {
+    fn hold_back(&mut self, held: bool) {
+        match (std::mem::replace(&mut self.is_held_back, held), held) {
+            (false, true) => _ = self.request.0.held_back.fetch_add(1, Relaxed),
+            (true, false) => _ = self.request.0.held_back.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.hold_back(false);
+    }
+}
+
+impl http_body::Body for Watched {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        self.hold_back(false);
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        bump(&self.request.0.frames);
+        self.hold_back(true);
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lapse {
+    SlowHead,
+    SlowReader,
+    Idle,
+}
+
+/// How long something has been so while a count stood still.
+#[derive(Default)]
+struct Streak(Option<(u32, Duration)>);
+
+impl Streak {
+    fn extend(&mut self, holds: bool, count: &AtomicU32, tick: Duration) -> Duration {
+        let count = count.load(Relaxed);
+        let lasted = self
+            .0
+            .filter(|&(then, _)| then == count)
+            .map_or(Duration::ZERO, |(_, lasted)| lasted + tick);
+        self.0 = holds.then_some((count, lasted));
+        if holds { lasted } else { Duration::ZERO }
+    }
+}
+
+pub struct Watchdog {
+    pub tick: Duration,
+    head_timeout: Duration,
+    send_timeout: Duration,
+    idle_timeout: Duration,
+    head: Streak,
+    blocked: Streak,
+    held_back: Streak,
+    idle: Streak,
+}
+
+impl Watchdog {
+    pub fn new(limits: &Limits) -> Self {
+        let Limits { head_timeout, send_timeout, idle_timeout, .. } = *limits;
+        let tick = head_timeout.min(send_timeout).min(idle_timeout) / 5;
+        let [blocked, held_back, idle] = Default::default();
+        // The first head is awaited from the moment of connecting.
+        Self {
+            tick,
+            head_timeout,
+            send_timeout,
+            idle_timeout,
+            head: Streak(Some((0, Duration::ZERO))),
+            blocked,
+            held_back,
+            idle,
+        }
+    }
+
+    /// Call it once a tick. `is_closing` is whether the connection has been asked to close.
+    pub fn inspect(&mut self, activity: &Activity, is_closing: bool) -> Option<Lapse> {
+        let (tick, is_http2) = (self.tick, activity.is_http2.load(Relaxed));
+        let is_quiet = activity.unfinished.load(Relaxed) == 0;
+        let awaits_head = !is_http2
+            && is_quiet
+            && (activity.in_head.load(Relaxed) || activity.requests.load(Relaxed) == 0);
+        // HTTP/2 can stall a response by flow control, with the socket quite free.
+        let is_held_back = is_http2 && activity.held_back.load(Relaxed) > 0;
+        let is_blocked = activity.write_is_blocked.load(Relaxed) || (is_closing && is_quiet);
+
+        let head = self.head.extend(awaits_head, &activity.requests, tick);
+        let blocked = self.blocked.extend(is_blocked, &activity.writes, tick);
+        let held_back = self.held_back.extend(is_held_back, &activity.frames, tick);
+        let idle = self.idle.extend(is_quiet, &activity.requests, tick);
+        if blocked.max(held_back) >= self.send_timeout {
+            Some(Lapse::SlowReader)
+        } else if head >= self.head_timeout {
+            Some(Lapse::SlowHead)
+        } else {
+            (idle >= self.idle_timeout).then_some(Lapse::Idle)
+        }
+    }
+}

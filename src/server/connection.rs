@@ -1,0 +1,144 @@
+//! One client connection, in HTTP/1.1 or HTTP/2, from its first byte to its close.
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Request, StatusCode, header};
+use hyper::body::Incoming;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::time::{Instant, sleep};
+use tokio_rustls::TlsAcceptor;
+
+use super::activity::{Activity, Lapse, Unfinished, Watchdog, bump};
+use super::listener::{Admission, Listener};
+use super::socket::Socket;
+use crate::config::Limits;
+use crate::model::Response;
+
+/// In a drain, how long an idle HTTP/1.1 connection stays open. A request that is already on its
+/// way is then answered, with `Connection: close`, and not lost.
+const DRAIN_GRACE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub address: IpAddr,
+    pub https: bool,
+}
+
+pub enum Handled {
+    Now(Response),
+    Later(BoxFuture<'static, Response>),
+}
+
+pub trait Handler: Send + Sync + 'static {
+    fn handle(&self, request: Request<Incoming>, peer: Peer) -> Handled;
+
+    /// Read for each new connection, so that a reload reaches it.
+    fn connection_settings(&self) -> (Limits, Option<TlsAcceptor>);
+}
+
+enum Responding {
+    Ready(Option<Response>),
+    Waiting(BoxFuture<'static, Response>, Option<Unfinished>),
+}
+
+impl Future for Responding {
+    type Output = Result<Response, Infallible>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let finished = "a future is not polled after it has finished";
+        Poll::Ready(Ok(match self.get_mut() {
+            Self::Ready(response) => response.take().expect(finished),
+            Self::Waiting(response, request) => {
+                let mut response = ready!(response.as_mut().poll(cx));
+                let request = request.take().expect(finished);
+                announce_close(&mut response, request.activity());
+                response.map(|body| request.until_end_of(body))
+            }
+        }))
+    }
+}
+
+fn announce_close(response: &mut Response, activity: &Activity) {
+    let closes = activity.draining.load(Relaxed) && !activity.is_http2.load(Relaxed);
+    if closes && response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+}
+
+fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
+    // Twice the limit, so that a head which is a little too large gets a refusal that says why.
+    let largest_head = 2 * (limits.max_head.as_u64() + limits.max_url.as_u64());
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http1().max_buf_size(largest_head as usize).header_read_timeout(None);
+    builder.http2().max_header_list_size(largest_head as u32);
+    builder
+}
+
+pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
+    listener: Arc<Listener<H>>,
+    stream: S,
+    peer: Peer,
+    admission: Admission,
+    limits: Limits,
+) {
+    let activity = Arc::new(Activity::default());
+    let service = service_fn(|request| {
+        bump(&activity.requests);
+        activity.in_head.store(false, Relaxed);
+        match listener.handler.handle(request, peer) {
+            Handled::Now(mut response) => {
+                announce_close(&mut response, &activity);
+                Responding::Ready(Some(response))
+            }
+            Handled::Later(response) => {
+                Responding::Waiting(response, Some(Unfinished::new(&activity)))
+            }
+        }
+    });
+    let socket = TokioIo::new(Socket { stream, activity: activity.clone(), _admission: admission });
+    let builder = builder(&limits);
+    let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
+    let mut watchdog = Watchdog::new(&limits);
+    let mut tick = pin!(sleep(watchdog.tick));
+    // A token of its own, since waiting on the shared one would take a shared lock at every poll.
+    let mut drain = pin!(listener.drain.child_token().cancelled_owned());
+    let (mut is_draining, mut is_closing) = (false, false);
+    loop {
+        tokio::select! {
+            biased;
+            _ = &mut connection => return,
+            () = &mut drain, if !is_draining => {
+                is_draining = true;
+                activity.draining.store(true, Relaxed);
+                let grace = if activity.is_http2.load(Relaxed) { Duration::ZERO } else { DRAIN_GRACE };
+                tick.as_mut().reset(Instant::now() + grace);
+                continue;
+            }
+            () = &mut tick => tick.as_mut().reset(Instant::now() + watchdog.tick),
+        }
+        let lapse = watchdog.inspect(&activity, is_closing);
+        match lapse {
+            Some(Lapse::SlowReader) => return listener.slow_readers.increment(1),
+            Some(Lapse::SlowHead) if !activity.in_head.load(Relaxed) => return,
+            Some(Lapse::SlowHead) => {
+                listener.slow_heads.increment(1);
+                activity.head_is_late.store(true, Relaxed);
+            }
+            Some(Lapse::Idle) | None => {}
+        }
+        if (is_draining || lapse == Some(Lapse::Idle)) && !std::mem::replace(&mut is_closing, true)
+        {
+            connection.as_mut().graceful_shutdown();
+        }
+    }
+}

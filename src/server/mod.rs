@@ -1,0 +1,13 @@
+//! Listeners, connections, and what happens to a request before and after the cache.
+
+mod activity;
+mod client_limit;
+mod connection;
+mod cors;
+mod gateway;
+mod listener;
+mod socket;
+
+pub use connection::{Handled, Handler, Peer};
+pub use gateway::Gateway;
+pub use listener::{Listener, bind};

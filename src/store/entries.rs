@@ -1,0 +1,193 @@
+//! L2: entries, and the leases that let one node at a time fetch each.
+//!
+//! All of a URL's keys share a slot, and with it a generation that a purge ends.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::redis::Patience::{Brief, Patient};
+use super::script::{self, Id, args};
+use super::signals::Signal;
+use super::{Redis, StoreError, random};
+use crate::model::time::{self, Millis};
+use crate::model::{Variant, Vary};
+
+/// Where one variant of one key lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub slot: u64,
+    pub digest: u128,
+    pub variant: Variant,
+}
+
+impl Address {
+    /// One name for the key and the variant together.
+    pub fn name(&self) -> u128 {
+        self.digest ^ self.variant.0
+    }
+
+    /// Names the lease, for its mailbox.
+    pub fn lease_id(&self) -> u64 {
+        self.name() as u64
+    }
+}
+
+/// One try at reading an entry or leasing it.
+pub struct Attempt<'a> {
+    /// The headers that `variant` was worked out from. Nothing, to disregard what Redis holds.
+    pub vary: Option<&'a Vary>,
+    /// An entry that the caller has found wanting.
+    pub seen: Option<u64>,
+    /// A holder whose claim the caller has found to be void.
+    pub steal: Option<u64>,
+    /// What other nodes are told while the caller holds the lease. Nothing, only to look.
+    pub claim: Option<Bytes>,
+}
+
+pub enum Acquired {
+    /// The key's responses are chosen by other headers than the caller thought.
+    Varies(Option<Vary>),
+    Found(Stored),
+    Held {
+        holder: u64,
+        left: Millis,
+        claim: Bytes,
+    },
+    Granted(Lease),
+    /// There is nothing, and the caller was only looking.
+    Vacant,
+}
+
+pub struct Stored {
+    pub id: u64,
+    /// Time since its response arrived, on Redis's clock.
+    pub resident: Millis,
+    pub softly_purged: bool,
+    pub envelope: Bytes,
+}
+
+#[derive(Clone)]
+pub struct Lease {
+    /// Also the id of the entry that it commits.
+    pub token: u64,
+    address: Address,
+    keys: [Bytes; 3],
+    generation: Bytes,
+}
+
+pub struct Commit<'a> {
+    pub vary: &'a Vary,
+    pub variant: Variant,
+    pub envelope: Vec<u8>,
+    pub keep: Millis,
+    pub resident: Millis,
+    pub max_variants: usize,
+}
+
+fn field(variant: Variant) -> Bytes {
+    match variant {
+        Variant(0) => Bytes::new(),
+        Variant(digest) => Bytes::copy_from_slice(&digest.to_be_bytes()),
+    }
+}
+
+impl Redis {
+    fn generation_key(&self, slot: u64) -> Bytes {
+        self.key(format_args!("{slot:016x}"), "g")
+    }
+
+    /// A lease that has not been granted yet. Releasing it is harmless either way.
+    pub fn lease_for(&self, address: Address) -> Lease {
+        let Address { slot, digest, .. } = address;
+        let key = |kind, name: u128| {
+            self.key(format_args!("{slot:016x}"), format_args!("{kind}{name:032x}"))
+        };
+        let keys = [self.generation_key(slot), key('e', digest), key('l', address.name())];
+        Lease { token: random(), address, keys, generation: Bytes::new() }
+    }
+
+    pub async fn acquire(
+        &self,
+        lease: &Lease,
+        attempt: Attempt<'_>,
+    ) -> Result<Acquired, StoreError> {
+        let arguments = args![
+            attempt.vary.map_or("*".into(), Vary::to_text),
+            field(lease.address.variant),
+            attempt.seen.map(Id),
+            Id(lease.token),
+            attempt.steal.map(Id),
+            attempt.claim.clone().unwrap_or_default(),
+            attempt.claim.map_or(0, |_| time::millis(self.settings.lease)),
+            [random().to_be_bytes(), [0; 8]].concat(),
+        ];
+        let mut reply = self.run(&script::ACQUIRE, &lease.keys, arguments, Brief).await?;
+        Ok(match reply.number()? {
+            1 => Acquired::Varies(str::from_utf8(&reply.bytes()?).ok().and_then(Vary::from_text)),
+            2 => Acquired::Found(Stored {
+                id: reply.id()?,
+                resident: reply.number()?.clamp(0, 1 << 48),
+                softly_purged: reply.flag()?,
+                envelope: reply.bytes()?,
+            }),
+            3 => {
+                Acquired::Held { holder: reply.id()?, left: reply.number()?, claim: reply.bytes()? }
+            }
+            4 => {
+                // A copy, so that a long fetch does not pin the connection's read buffer.
+                let generation = Bytes::copy_from_slice(&reply.bytes()?);
+                Acquired::Granted(Lease { generation, ..lease.clone() })
+            }
+            _ => Acquired::Vacant,
+        })
+    }
+
+    /// Renews `lease` for as long as it is polled.
+    pub async fn keep_renewing(&self, lease: &Lease) -> std::convert::Infallible {
+        loop {
+            tokio::time::sleep(self.settings.lease / 4).await;
+            let arguments = args![Id(lease.token), time::millis(self.settings.lease)];
+            let _ = Box::pin(self.run(&script::RENEW, &lease.keys, arguments, Brief)).await;
+        }
+    }
+
+    fn wake_arguments(&self, lease: &Lease) -> Vec<fred::types::Value> {
+        let wake = Signal::LeaseEnded(lease.address.lease_id()).encode();
+        args![Id(lease.token), self.signals.fleet_channel.clone(), wake]
+    }
+
+    pub async fn commit(&self, lease: &Lease, commit: Commit<'_>) -> Result<(), StoreError> {
+        let mut arguments = self.wake_arguments(lease);
+        arguments.extend(args![
+            lease.generation.clone(),
+            commit.vary.to_text(),
+            field(commit.variant),
+            commit.envelope,
+            commit.keep.max(1),
+            commit.resident,
+            commit.max_variants,
+        ]);
+        self.run(&script::COMMIT, &lease.keys, arguments, Patient).await.map(drop)
+    }
+
+    /// `note` takes the lease's place for a while. `displace` also removes the entry.
+    pub async fn release(
+        &self,
+        lease: &Lease,
+        note: Option<(Bytes, Duration)>,
+        displace: bool,
+    ) -> Result<(), StoreError> {
+        let (note, kept) = note.unwrap_or_default();
+        let mut arguments = self.wake_arguments(lease);
+        arguments.extend(args![note, time::millis(kept), field(lease.address.variant), displace]);
+        self.run(&script::RELEASE, &lease.keys, arguments, Patient).await.map(drop)
+    }
+
+    /// Purges everything that Redis holds for one URL, and voids the commits of running fetches.
+    pub async fn end_generation(&self, slot: u64, soft: bool) -> Result<(), StoreError> {
+        let arguments = args![soft.then(|| Id(random()))];
+        let keys = [self.generation_key(slot)];
+        self.run(&script::END_GENERATION, &keys, arguments, Patient).await.map(drop)
+    }
+}

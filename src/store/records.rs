@@ -1,0 +1,137 @@
+//! Small named tables, such as pins and warm jobs, in Redis or in this node's memory.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use bytes::Bytes;
+use fred::types::Value;
+use parking_lot::Mutex;
+
+use super::redis::Patience::Patient;
+use super::script::{self, Argument, Id, Reply, args};
+use super::{Redis, Store, StoreError};
+use crate::model::time::{self, Millis};
+
+pub type Fields = BTreeMap<String, String>;
+
+/// Each table with the moment that it expires.
+#[derive(Default)]
+pub(super) struct Memory(Mutex<HashMap<String, (Fields, Millis)>>);
+
+impl Memory {
+    fn edit<T>(&self, table: &str, change: impl FnOnce(&mut Fields, &mut Millis) -> T) -> T {
+        let (mut tables, now) = (self.0.lock(), time::now());
+        tables.retain(|_, (fields, expiry)| *expiry > now && !fields.is_empty());
+        let (fields, expiry) = tables.entry(table.into()).or_insert((Fields::new(), Millis::MAX));
+        change(fields, expiry)
+    }
+}
+
+/// A command's name, the index of its key from 1, and its other arguments.
+pub(super) type Command = (&'static str, usize, Vec<Value>);
+
+impl Redis {
+    pub(super) async fn commands(
+        &self,
+        keys: &[Bytes],
+        commands: impl IntoIterator<Item = Command>,
+    ) -> Result<Reply, StoreError> {
+        let flatten =
+            |(name, key, rest): Command| args![name, key, rest.len()].into_iter().chain(rest);
+        self.run(&script::COMMANDS, keys, commands.into_iter().flat_map(flatten).collect(), Patient)
+            .await
+    }
+}
+
+/// The time that starts a value given to [`Store::merge`].
+fn written_at(value: &str) -> Millis {
+    value.get(..13).and_then(|digits| digits.parse().ok()).unwrap_or(0)
+}
+
+impl Store {
+    fn table(&self, table: &str) -> Result<Option<(&Redis, [Bytes; 1])>, StoreError> {
+        match self.configured() {
+            Some(redis) if !redis.is_online() => Err(StoreError::Offline),
+            redis => Ok(redis.map(|redis| (redis, [redis.key(table, "table")]))),
+        }
+    }
+
+    pub async fn read(&self, table: &str) -> Result<Fields, StoreError> {
+        let Some((redis, keys)) = self.table(table)? else {
+            return Ok(self.memory.edit(table, |fields, _| fields.clone()));
+        };
+        let mut listed = redis.commands(&keys, [("HGETALL", 1, args![])]).await?.list()?;
+        let mut fields = Fields::new();
+        while !listed.is_empty() {
+            let [name, value] = [listed.bytes()?, listed.bytes()?];
+            fields.insert(
+                String::from_utf8_lossy(&name).into(),
+                String::from_utf8_lossy(&value).into(),
+            );
+        }
+        Ok(fields)
+    }
+
+    /// Sets one field, and has the whole table expire after `keep`.
+    pub async fn write(
+        &self,
+        table: &str,
+        field: &str,
+        value: String,
+        keep: Duration,
+    ) -> Result<(), StoreError> {
+        let Some((redis, keys)) = self.table(table)? else {
+            return {
+                self.memory.edit(table, |fields, expiry| {
+                    fields.insert(field.into(), value);
+                    *expiry = time::now() + time::millis(keep);
+                });
+                Ok(())
+            };
+        };
+        let commands = [
+            ("HSET", 1, args![field.to_owned(), value]),
+            ("PEXPIRE", 1, args![time::millis(keep)]),
+        ];
+        redis.commands(&keys, commands).await.map(drop)
+    }
+
+    /// Sets each field unless it already has a later value. Values start with Unix milliseconds
+    /// in 13 digits. The table does not expire.
+    pub async fn merge(&self, table: &str, newer: Fields) -> Result<(), StoreError> {
+        let Some((redis, keys)) = self.table(table)? else {
+            return {
+                self.memory.edit(table, |fields, _| {
+                    for (name, value) in newer {
+                        if fields.get(&name).map_or(0, |old| written_at(old)) < written_at(&value) {
+                            fields.insert(name, value);
+                        }
+                    }
+                });
+                Ok(())
+            };
+        };
+        let arguments = newer.into_iter().flat_map(|(name, value)| args![name, value]).collect();
+        redis.run(&script::MERGE, &keys, arguments, Patient).await.map(drop)
+    }
+
+    pub async fn remove(&self, table: &str, field: &str) -> Result<(), StoreError> {
+        let Some((redis, keys)) = self.table(table)? else {
+            return {
+                self.memory.edit(table, |fields, _| drop(fields.remove(field)));
+                Ok(())
+            };
+        };
+        redis.commands(&keys, [("HDEL", 1, vec![field.to_owned().into_value()])]).await.map(drop)
+    }
+
+    /// Takes or extends this node's turn at a chore that one node does for the fleet. A node that
+    /// is alone always has it.
+    pub async fn claim(&self, chore: &str, hold: Duration) -> bool {
+        let Some(redis) = self.online() else { return true };
+        let arguments = args![Id(self.node), time::millis(hold)];
+        let reply =
+            redis.run(&script::CLAIM, &[redis.key(chore, "turn")], arguments, Patient).await;
+        reply.and_then(|mut reply| reply.flag()).unwrap_or(false)
+    }
+}

@@ -1,0 +1,42 @@
+-- Milliseconds on Redis's clock, which is the only one that the whole fleet shares.
+local function now_ms()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- Lua would write a large number with an exponent.
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+-- Runs a command on a key that may hold the wrong type. Such a key is deleted, and gives false.
+local function heal(command, key, ...)
+  local reply = redis.pcall(command, key, ...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  if not reply.err:find('WRONGTYPE') then error(reply) end
+  redis.call('DEL', key)
+  return false
+end
+
+-- A lease is a flag ('h' held, 'w' waited for), an 8-byte token, and a claim that only nodes read.
+local function lease_at(key)
+  local lease = heal('GET', key)
+  if lease and #lease >= 9 then return lease:sub(2, 9), lease:sub(1, 1), lease:sub(10) end
+end
+
+-- A log record's fields: its header (epoch, link and sender, 8 bytes each), the position of the
+-- last wide purge before it and up to it, and its events.
+local function record_of(entry)
+  if not entry then return nil end
+  local fields = entry[2]
+  local header = fields[2]
+  return {
+    position = tonumber(entry[1]:match('^%d+')), header = header,
+    epoch = header:sub(1, 8), link = header:sub(9, 16),
+    wide_before = tonumber(fields[4]), wide = tonumber(fields[6]), events = fields[8],
+  }
+end
+
+local function log_head(key)
+  return record_of((heal('XREVRANGE', key, '+', '-', 'COUNT', 1) or {})[1])
+end

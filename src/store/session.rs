@@ -1,0 +1,150 @@
+//! Keeping Redis connected: one client for commands, one for signals, and a watchdog.
+//!
+//! fred reconnects the first by itself. But its task can end, a frozen server never looks dead to
+//! it under steady traffic, and it does not resubscribe. In each case both clients are built anew.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use fred::error::Error;
+use fred::prelude::{Client, ClientLike, EventInterface, PubsubInterface};
+use fred::types::config::{
+    ClusterDiscoveryPolicy, Config, ConnectionConfig, PerformanceConfig, ReconnectPolicy, TcpConfig,
+};
+use tokio::sync::broadcast::error::RecvError;
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Redis;
+use super::rates::Tallies;
+use super::signals::Signal;
+use crate::config::{self, ConfigError};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+const WATCHDOG_TICK: Duration = Duration::from_millis(500);
+/// Counted in ticks and not in time, so that a pause of this process is not blamed on Redis.
+const BAD_TICKS_TO_REBUILD: u32 = 4;
+const SIGNAL_BACKLOG: usize = 4096;
+
+pub fn server_config(settings: &config::Redis) -> Result<Config, ConfigError> {
+    let url = settings.url.expose();
+    let invalid = |problem: &str| {
+        let mend =
+            "write redis://HOST:PORT, or use rediss://, redis-sentinel:// or redis-cluster://";
+        ConfigError::at("redis.url", format!("{}; {mend}", problem.trim_end_matches('.')))
+    };
+    if !url.contains("://") || !(url.starts_with("redis") || url.starts_with("valkey")) {
+        return Err(invalid("is not a Redis URL"));
+    }
+    let mut server = Config::from_url(url).map_err(|error| invalid(error.details()))?;
+    if server.uses_tls() {
+        server.tls = Some(config::client_tls("redis.ca_file", settings.ca_file.as_deref())?.into());
+    }
+    // Fails unless it is a Cluster, whose other nodes can then stand in for a dead first one.
+    let _ = server.server.set_cluster_discovery_policy(ClusterDiscoveryPolicy::UseCache);
+    Ok(server)
+}
+
+struct Connection {
+    client: Client,
+    task: AbortOnDropHandle<Result<(), Error>>,
+}
+
+impl Connection {
+    async fn open(server: &Config, policy: Option<ReconnectPolicy>) -> Result<Self, Error> {
+        let performance = PerformanceConfig {
+            default_command_timeout: CONNECT_TIMEOUT,
+            broadcast_channel_capacity: SIGNAL_BACKLOG,
+            ..Default::default()
+        };
+        let connection = ConnectionConfig {
+            connection_timeout: CONNECT_TIMEOUT,
+            internal_command_timeout: CONNECT_TIMEOUT,
+            tcp: TcpConfig { nodelay: Some(true), ..Default::default() },
+            ..Default::default()
+        };
+        let client = Client::new(server.clone(), Some(performance), Some(connection), policy);
+        let task = AbortOnDropHandle::new(client.connect());
+        let connected = timeout(2 * CONNECT_TIMEOUT, client.wait_for_connect()).await;
+        connected.unwrap_or(Err(Error::new(fred::error::ErrorKind::Timeout, "no answer")))?;
+        Ok(Self { client, task })
+    }
+}
+
+/// Takes the client away however its session ends.
+struct InUse<'a>(&'a Redis);
+
+impl Drop for InUse<'_> {
+    fn drop(&mut self) {
+        self.0.client.store(None);
+        self.0.set_online(false);
+    }
+}
+
+pub async fn supervise(redis: &Redis, tallies: &Tallies) {
+    let mut last_complaint = String::new();
+    loop {
+        let cause = match run_session(redis, tallies).await {
+            Ok(cause) => cause.to_owned(),
+            Err(error) => error.to_string(),
+        };
+        if cause != last_complaint {
+            tracing::warn!(cause, "no connection to Redis; retrying");
+            last_complaint.clone_from(&cause);
+        }
+        redis.signals.connection_failed(cause);
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
+/// Returns why the session ended.
+async fn run_session(redis: &Redis, tallies: &Tallies) -> Result<&'static str, Error> {
+    let retry = ReconnectPolicy::new_constant(0, RETRY_PAUSE.as_millis() as u32);
+    let mut commands = Connection::open(&redis.server, Some(retry)).await?;
+    let mut listener = Connection::open(&redis.server, None).await?;
+    let mut messages = listener.client.message_rx();
+    let mut reconnects = commands.client.reconnect_rx();
+    let mut topology = commands.client.cluster_change_rx();
+    for channel in redis.signals.channels() {
+        listener.client.subscribe(channel).await?;
+    }
+
+    let _in_use = InUse(redis);
+    let mut ticks = interval(WATCHDOG_TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut bad_ticks, mut echoed) = (0, true);
+    let server_changed = || {
+        redis.incarnation.fetch_add(1, Relaxed);
+        redis.signals.nudge_follower();
+    };
+    redis.client.store(Some(Arc::new(commands.client.clone())));
+    server_changed();
+    loop {
+        tokio::select! {
+            message = messages.recv() => match message {
+                Ok(message) => match Signal::decode(message.value.as_bytes().unwrap_or_default()) {
+                    Some(Signal::Echo) => echoed = true,
+                    Some(signal) => redis.signals.deliver(signal, tallies),
+                    None => {}
+                },
+                // Everything that signals push is also polled for.
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return Ok("the subscription ended"),
+            },
+            _ = ticks.tick() => {
+                let healthy = std::mem::take(&mut echoed) & !redis.troubled.swap(false, Relaxed);
+                bad_ticks = if healthy { 0 } else { bad_ticks + 1 };
+                if bad_ticks >= BAD_TICKS_TO_REBUILD {
+                    return Ok("it stopped answering");
+                }
+                redis.signal(Some(redis.signals.node), &Signal::Echo);
+            }
+            Ok(_) = reconnects.recv() => server_changed(),
+            Ok(_) = topology.recv() => server_changed(),
+            _ = &mut commands.task => return Ok("the connection closed"),
+            _ = &mut listener.task => return Ok("the connection closed"),
+        }
+    }
+}
