@@ -40,7 +40,7 @@ impl Sources {
                 Some((key_of(name.strip_prefix(ENVIRONMENT_PREFIX)?), value))
             })
             .collect();
-        from_environment.sort();
+        from_environment.sort_by(|a, b| a.0.cmp(&b.0));
         let flags = self.flags.iter().map(|(key, value)| (key.clone(), value));
         for (key, value) in from_environment.into_iter().chain(flags) {
             let set = builder.set_override(&key, value.as_str());

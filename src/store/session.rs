@@ -10,7 +10,8 @@ use std::time::Duration;
 use fred::error::Error;
 use fred::prelude::{Client, ClientLike, EventInterface, PubsubInterface};
 use fred::types::config::{
-    ClusterDiscoveryPolicy, Config, ConnectionConfig, PerformanceConfig, ReconnectPolicy, TcpConfig,
+    ClusterDiscoveryPolicy, Config, ConnectionConfig, PerformanceConfig, ReconnectPolicy,
+    ServerConfig, TcpConfig,
 };
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -85,8 +86,9 @@ impl Drop for InUse<'_> {
 
 pub async fn supervise(redis: &Redis, tallies: &Tallies) {
     let mut last_complaint = String::new();
+    let mut server = redis.server.clone();
     loop {
-        let cause = match run_session(redis, tallies).await {
+        let cause = match run_session(redis, &mut server, tallies).await {
             Ok(cause) => cause.to_owned(),
             Err(error) => error.to_string(),
         };
@@ -95,15 +97,34 @@ pub async fn supervise(redis: &Redis, tallies: &Tallies) {
             last_complaint.clone_from(&cause);
         }
         redis.signals.connection_failed(cause);
+        if let ServerConfig::Clustered { hosts, .. } = &mut server.server {
+            // One that is frozen must not be asked first every time.
+            hosts.rotate_left(1);
+        }
         sleep(RETRY_PAUSE).await;
     }
 }
 
+/// Lets the next session find a Cluster even if the node in the URL is the one that has died.
+fn remember_primaries(redis: &Redis, client: &Client, server: &mut Config) {
+    if let ServerConfig::Clustered { hosts, .. } = &mut server.server {
+        *hosts = redis.server.server.hosts();
+        let others: Vec<_> =
+            client.active_connections().into_iter().filter(|node| !hosts.contains(node)).collect();
+        hosts.extend(others);
+    }
+}
+
 /// Returns why the session ended.
-async fn run_session(redis: &Redis, tallies: &Tallies) -> Result<&'static str, Error> {
+async fn run_session(
+    redis: &Redis,
+    server: &mut Config,
+    tallies: &Tallies,
+) -> Result<&'static str, Error> {
     let retry = ReconnectPolicy::new_constant(0, RETRY_PAUSE.as_millis() as u32);
-    let mut commands = Connection::open(&redis.server, Some(retry)).await?;
-    let mut listener = Connection::open(&redis.server, None).await?;
+    let mut commands = Connection::open(server, Some(retry)).await?;
+    remember_primaries(redis, &commands.client, server);
+    let mut listener = Connection::open(server, None).await?;
     let mut messages = listener.client.message_rx();
     let mut reconnects = commands.client.reconnect_rx();
     let mut topology = commands.client.cluster_change_rx();
@@ -142,7 +163,10 @@ async fn run_session(redis: &Redis, tallies: &Tallies) -> Result<&'static str, E
                 redis.signal(Some(redis.signals.node), &Signal::Echo);
             }
             Ok(_) = reconnects.recv() => server_changed(),
-            Ok(_) = topology.recv() => server_changed(),
+            Ok(_) = topology.recv() => {
+                remember_primaries(redis, &commands.client, server);
+                server_changed();
+            }
             _ = &mut commands.task => return Ok("the connection closed"),
             _ = &mut listener.task => return Ok("the connection closed"),
         }

@@ -1,0 +1,248 @@
+//! One fetch for the fleet: L2, leases and wake-ups.
+
+use crate::support::*;
+
+/// Returns once some node has asked for a lease that another holds.
+pub async fn lease_is_awaited(redis: &Redis) {
+    let is_awaited = |key: &String| redis.call(&format!("GETRANGE {key} 0 0")) == "w";
+    eventually("a lease is awaited", async || redis.keys("*}:l?????*").iter().any(is_awaited))
+        .await;
+}
+
+#[tokio::test]
+async fn three_hundred_clients_over_three_processes_cost_one_fetch() {
+    let (origin, gate) = Origin::gated(|seen, gate| Reply::fresh(seen.number).after(gate)).await;
+    let redis = Redis::start().await;
+    let setup = Setup::new(&origin).redis(&redis);
+    let nodes = join_all([(); 3].map(|()| setup.spawn())).await;
+    let clients: Vec<_> = (0..300).map(|n| nodes[n % 3].get("/cold").start()).collect();
+    for node in &nodes {
+        node.has_waiters(99).await;
+    }
+    gate.open();
+    let got: Vec<_> = join_all(clients).await.into_iter().map(Result::unwrap).collect();
+    assert!(got.iter().all(|got| got.text() == "1"));
+    assert_eq!(
+        (got.iter().filter(|got| got.cache().ends_with("stored")).count(), origin.count()),
+        (1, 1)
+    );
+}
+
+#[tokio::test]
+async fn another_node_gets_an_l2_hit_with_the_same_expiry() {
+    let origin = Origin::start(|_| Reply::with("max-age=100000", "body")).await;
+    let redis = Redis::start().await;
+    let [one, other] = Setup::new(&origin).redis(&redis).fleet().await;
+    one.get("/a").await;
+    one.has_in_l2("/a", &[]).await;
+    let from_l2 = other.get("/a").await;
+    assert_eq!((from_l2.text(), from_l2.cache().as_str()), ("body", "hit; fresh; detail=l2"));
+    let from_l1 = one.get("/a").await;
+    let expiry = |got: &Got| got.ttl() + got.header("age").parse::<i64>().unwrap();
+    assert!((expiry(&from_l1) - expiry(&from_l2)).abs() <= 1);
+    assert_eq!(other.get("/a").await.cache(), "hit; fresh; detail=l1");
+}
+
+#[tokio::test]
+async fn a_miss_that_races_a_commit_on_another_node_never_fetches_again() {
+    let origin =
+        Origin::start(|seen| Reply::fresh(&seen.target).slowly(seen.number as u64 % 3)).await;
+    let redis = Redis::start().await;
+    let [one, other] = Setup::new(&origin).redis(&redis).fleet().await;
+    for key in 0..100 {
+        let path = format!("/{key}");
+        let first = one.get(&path).start();
+        if key % 2 == 0 {
+            origin.reached(key + 1).await;
+        }
+        assert_eq!(
+            (other.get(&path).await.text(), first.await.unwrap().text()),
+            (path.as_str(), path.as_str())
+        );
+    }
+    assert_eq!(origin.count(), 100);
+}
+
+#[tokio::test]
+async fn an_expired_key_is_answered_at_once_on_every_node_and_refreshed_once() {
+    let (origin, gate) = Origin::gated(|seen, gate| match seen.number {
+        1 => Reply::expired("", "old"),
+        _ => Reply::fresh("new").after(gate),
+    })
+    .await;
+    let redis = Redis::start().await;
+    let nodes: [_; 3] =
+        Setup::new(&origin).redis(&redis).route("strategy = \"logical\"").fleet().await;
+    nodes[0].get("/a").await;
+    nodes[0].has_in_l2("/a", &[]).await;
+    for node in nodes.iter().rev().cycle().take(30) {
+        assert_eq!(node.get("/a").await.text(), "old");
+    }
+    gate.open();
+    for node in &nodes {
+        eventually("the refresh lands", async || node.get("/a").await.text() == "new").await;
+    }
+    assert_eq!(origin.count(), 2);
+}
+
+#[tokio::test]
+async fn after_an_unstorable_reply_no_node_queues_its_requests() {
+    let (origin, gate) = Origin::gated(|seen, gate| match seen.number {
+        1 => Reply::with("private", ""),
+        _ => Reply::with("private", "").after(gate),
+    })
+    .await;
+    let redis = Redis::start().await;
+    let nodes: [_; 2] = Setup::new(&origin).redis(&redis).fleet().await;
+    nodes[0].get("/me").await;
+    let clients: Vec<_> = (0..10)
+        .map(|n| nodes[n % 2].get("/me").header("if-none-match", "\"own\"").start())
+        .collect();
+    origin.reached(11).await;
+    assert!(origin.seen()[1..].iter().all(|seen| seen.header("if-none-match") == "\"own\""));
+    gate.open();
+    join_all(clients).await;
+}
+
+#[tokio::test]
+async fn a_living_holder_keeps_its_lease_through_a_long_fetch() {
+    let (origin, gate) = Origin::gated(|seen, gate| Reply::fresh(seen.number).after(gate)).await;
+    let redis = Redis::start().await;
+    let nodes: [_; 2] = Setup::new(&origin).redis(&redis).top("redis.lease = \"1s\"").fleet().await;
+    let clients = nodes.each_ref().map(|node| node.get("/a").start());
+    lease_is_awaited(&redis).await;
+    let (lease, mut renewals, mut left) = (redis.keys("*}:l?????*").remove(0), 0, i64::MAX);
+    eventually("the lease outlives two of its terms", async || {
+        let before =
+            std::mem::replace(&mut left, redis.call(&format!("PTTL {lease}")).as_i64().unwrap());
+        renewals += usize::from(left > before);
+        renewals >= 8
+    })
+    .await;
+    gate.open();
+    assert!(join_all(clients).await.into_iter().all(|got| got.unwrap().text() == "1"));
+    nodes[0].has_in_l2("/a", &[]).await;
+}
+
+#[tokio::test]
+async fn a_holder_that_is_killed_or_paused_is_replaced_by_one_fetch_and_its_late_write_is_void() {
+    for signal in ["KILL", "STOP"] {
+        let (origin, gate) = Origin::gated(|seen, gate| match seen.number {
+            1 => Reply::fresh("late").after(gate),
+            _ => Reply::fresh("successor"),
+        })
+        .await;
+        let redis = Redis::start().await;
+        let setup = Setup::new(&origin).redis(&redis).top("redis.lease = \"1s\"");
+        let holder = setup.spawn().await;
+        let others = [setup.start().await, setup.start().await];
+        let late = tokio::spawn(holder.get("/a").try_send());
+        origin.reached(1).await;
+        holder.process().signal(signal);
+        let got = join_all(others.iter().map(|node| node.get("/a").into_future())).await;
+        assert!(got.iter().all(|got| got.text() == "successor"));
+        if signal == "STOP" {
+            gate.open();
+            holder.process().signal("CONT");
+            assert_eq!(late.await.unwrap().unwrap().text(), "late");
+            holder.has_flights(0).await;
+        }
+        assert_eq!((setup.start().await.get("/a").await.text(), origin.count()), ("successor", 2));
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_or_misplaced_value_is_a_miss_and_is_overwritten() {
+    let origin = Origin::start(|seen| Reply::fresh(&seen.target)).await;
+    let redis = Redis::start().await;
+    let setup = Setup::new(&origin).redis(&redis);
+    let writer = setup.start().await;
+    writer.get("/other").await;
+    writer.has_in_l2("/other", &[]).await;
+    let other = redis.keys("*}:e*").remove(0);
+    let damages = [
+        "redis.call('HSET', KEYS[1], 'e', redis.call('HGET', KEYS[1], 'e'):sub(1, -9))",
+        "redis.call('HSET', KEYS[1], 'e', 'MOVED 1 not an envelope')",
+        "redis.call('HSET', KEYS[1], 'e', redis.call('HGET', KEYS[2], 'e'))",
+        "redis.call('HSET', KEYS[1], 'm', 'x', 'vary', 'not a header')",
+        "redis.call('SET', KEYS[1], 'wrong type')",
+        "redis.call('SET', KEYS[1]:gsub('}:e', '}:l') .. '', 'a lease for ever') redis.call('DEL', KEYS[1])",
+        "local g = KEYS[1]:gsub('}:e.*', '}:g') redis.call('DEL', g) redis.call('LPUSH', g, 1)",
+    ];
+    writer.get("/a").await;
+    writer.has_in_l2("/a", &[]).await;
+    let key = redis.keys("*}:e*").into_iter().find(|key| *key != other).unwrap();
+    for damage in damages {
+        redis.call_with(&[b"EVAL", damage.as_bytes(), b"2", key.as_bytes(), other.as_bytes()]);
+        let reader = setup.start().await;
+        let got = reader.get("/a").await;
+        assert_eq!((got.text(), got.cache().as_str()), ("/a", "fwd=uri-miss; stored"), "{damage}");
+        reader.has_in_l2("/a", &[]).await;
+    }
+}
+
+#[tokio::test]
+async fn expired_entries_leave_nothing_in_redis_though_their_tag_lives_on() {
+    let origin = Origin::start(|seen| match seen.target.as_str() {
+        "/lasting" => Reply::fresh("").header("surrogate-key", "shared"),
+        _ => Reply::with("max-age=1, must-revalidate", "").header("surrogate-key", "shared"),
+    })
+    .await;
+    let redis = Redis::start().await;
+    let levee = Setup::new(&origin).redis(&redis).start().await;
+    levee.get("/lasting").await;
+    levee.has_in_l2("/lasting", &[]).await;
+    let contents = || {
+        let mut sizes: Vec<_> = redis
+            .keys("*")
+            .into_iter()
+            .map(|key| (redis.call(&format!("MEMORY USAGE {key}")).as_u64(), key))
+            .collect();
+        sizes.sort();
+        sizes
+    };
+    let baseline = contents();
+    for batch in 0..10 {
+        join_all((0..50).map(|n| levee.get(&format!("/{batch}/{n}")).into_future())).await;
+    }
+    assert!(redis.keys("*").len() > baseline.len());
+    eventually("Redis is back at its baseline", async || redis.keys("*").len() == baseline.len())
+        .await;
+    assert_eq!(contents(), baseline);
+}
+
+#[tokio::test]
+async fn a_hit_makes_no_redis_call_and_a_stored_miss_makes_two() {
+    let origin = Origin::counting().await;
+    let redis = Redis::start().await;
+    let levee = Setup::new(&origin).redis(&redis).start().await;
+    let calls = |command: &str| {
+        let stats = redis.text("INFO commandstats");
+        let calls = stats
+            .split(&format!("cmdstat_{command}:calls="))
+            .nth(1)
+            .and_then(|rest| rest.split(',').next());
+        calls.map_or(0, |calls| calls.parse::<usize>().unwrap())
+    };
+    // Each of the two scripts reads the generation and the lease, and nothing else here calls GET.
+    for _ in 0..20 {
+        levee.get("/a").await;
+    }
+    eventually("the entry is committed", async || redis.keys("*}:e*").len() == 1).await;
+    assert_eq!(calls("get"), 4);
+}
+
+#[tokio::test]
+async fn namespaces_share_nothing() {
+    let origin = Origin::counting().await;
+    let redis = Redis::start().await;
+    for (number, namespace) in [("1", "one"), ("2", "two")] {
+        let levee = Setup::new(&origin)
+            .redis(&redis)
+            .top(&format!("redis.namespace = {namespace:?}"))
+            .start()
+            .await;
+        assert_eq!(levee.get("/a").await.text(), number);
+        assert_eq!(levee.try_purge(json!({ "tags": ["t"] })).await.json()["nodes"], 1);
+    }
+}

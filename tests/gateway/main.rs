@@ -1,0 +1,24 @@
+//! End-to-end tests: real sockets and real Redis, all started by the test on loopback.
+
+mod support;
+
+mod admin;
+mod codings;
+mod commands;
+mod expiry;
+mod failures;
+mod fleet;
+mod guards;
+mod history;
+mod hot_keys;
+mod limits;
+mod origins;
+mod outages;
+mod privacy;
+mod proxying;
+mod purges;
+mod reloads;
+mod semantics;
+mod streaming;
+mod topologies;
+mod warming;

@@ -1,0 +1,173 @@
+//! Redis is never needed to answer, and sharing resumes by itself.
+
+use crate::support::*;
+
+/// With the default timeout, since these tests are about it.
+fn impatient(origin: &Origin, redis: &Redis) -> Setup {
+    Setup::new(origin).top(&format!("redis.url = {:?}", redis.url()))
+}
+
+/// Returns once a key that one node fetches is found by the other.
+pub async fn sharing_works(one: &Levee, other: &Levee) {
+    eventually("the nodes share", async || {
+        let path = format!("/shared/{}", fastrand::u64(..));
+        let (first, second) = (one.get(&path).await, other.get(&path).await);
+        assert_eq!((first.status, second.status), (200, 200));
+        first.text() == second.text()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_node_starts_without_redis_and_joins_when_it_comes() {
+    let origin = Origin::counting().await;
+    let mut redis = Redis::start().await;
+    redis.kill();
+    let setup = impatient(&origin, &redis);
+    let (one, other) = (setup.start().await, setup.start().await);
+    assert_eq!(one.admin("GET", "/readyz").await.status, 200);
+    assert_eq!(
+        [one.get("/a").await.text(), one.get("/a").await.text(), other.get("/a").await.text()],
+        ["1", "1", "2"]
+    );
+    redis.restart().await;
+    sharing_works(&one, &other).await;
+    assert_eq!(one.get("/a").await.text(), "1");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_request_fails_and_l1_is_kept_whatever_happens_to_redis() {
+    let origin = Origin::counting().await;
+    let mut redis = Redis::start().await;
+    let [one, other] = impatient(&origin, &redis).fleet().await;
+    let kept = one.get("/kept").await;
+    let done = Gate::closed();
+    let load = join_all([&one, &other].repeat(3).into_iter().map(async |node| {
+        while !done.is_open() {
+            assert_eq!(node.get(&format!("/load/{}", fastrand::u32(..))).await.status, 200);
+        }
+    }));
+    let faults = async {
+        for fault in [
+            "freeze",
+            "kill",
+            "SCRIPT FLUSH",
+            "FLUSHALL",
+            "DEL levee:{fleet}:log",
+            "SET levee:{fleet}:log x",
+            "SET levee:{fleet}:nodes x",
+            "CLIENT KILL TYPE pubsub",
+            "CLIENT KILL TYPE normal",
+        ] {
+            match fault {
+                "freeze" => redis.signal("STOP"),
+                "kill" => redis.kill(),
+                command => _ = redis.call(command),
+            }
+            if matches!(fault, "freeze" | "kill") {
+                one.has_redis(false).await;
+                if fault == "kill" { redis.restart().await } else { redis.signal("CONT") }
+            }
+            sharing_works(&one, &other).await;
+            eventually("purges are final", async || {
+                one.try_purge(json!({ "tags": ["t"] })).await.status == 200
+            })
+            .await;
+            assert_eq!(one.get("/kept").await.text(), kept.text(), "{fault}");
+        }
+        done.open();
+    };
+    tokio::join!(load, faults);
+}
+
+#[tokio::test]
+async fn a_full_redis_still_serves_its_entries_and_carries_purges() {
+    let origin = Origin::counting().await;
+    let redis = Redis::start().await;
+    let [one, other] = Setup::new(&origin).redis(&redis).fleet().await;
+    one.get("/a").await;
+    one.has_in_l2("/a", &[]).await;
+    redis.call("CONFIG SET maxmemory 1");
+    assert_eq!((other.get("/a").await.text(), other.get("/b").await.text()), ("1", "2"));
+    one.purge(json!({ "urls": ["/a"] })).await;
+    assert_eq!(other.get("/a").await.text(), "3");
+    redis.call("CONFIG SET maxmemory 0");
+    sharing_works(&one, &other).await;
+}
+
+#[tokio::test]
+async fn a_redis_that_goes_back_in_time_cannot_undo_a_purge() {
+    let origin =
+        Origin::start(|seen| Reply::fresh(seen.number).header("cache-tag", &seen.target)).await;
+    let mut redis = Redis::start().await;
+    let setup = Setup::new(&origin).redis(&redis);
+    let [one, other] = setup.fleet().await;
+    for path in ["/by-url", "/by-tag", "/kept"] {
+        one.get(path).await;
+        one.has_in_l2(path, &[]).await;
+    }
+    redis.call("SAVE");
+    one.purge(json!({ "urls": ["/by-url"], "tags": ["/by-tag"] })).await;
+    redis.restart().await;
+    sharing_works(&one, &other).await;
+    for node in [&setup.start().await, &other, &one] {
+        assert!(node.get("/by-url").await.text() != "1" && node.get("/by-tag").await.text() != "2");
+    }
+    assert_eq!(one.get("/kept").await.text(), "3");
+}
+
+#[tokio::test]
+async fn a_purge_that_redis_loses_is_resent_to_a_node_that_had_not_heard() {
+    let origin = Origin::counting().await;
+    let redis = Redis::start().await;
+    let setup = Setup::new(&origin).redis(&redis);
+    let (purger, sleeper) = (setup.start().await, setup.spawn().await);
+    sleeper.get("/a").await;
+    sleeper.process().signal("STOP");
+    assert_eq!(purger.try_purge(json!({ "urls": ["/a"] })).await.status, 202);
+    redis.call("FLUSHALL");
+    sleeper.process().signal("CONT");
+    eventually("the purge arrives", async || sleeper.get("/a").await.text() == "2").await;
+}
+
+#[tokio::test]
+async fn a_node_that_is_cut_off_trusts_l1_only_for_a_while_and_not_at_all_under_mutex() {
+    let origin = Origin::counting().await;
+    let mut redis = Redis::start().await;
+    let strict =
+        "[[routes]]\nname = \"strict\"\npath = \"/strict\"\norigin = \"api\"\nstrategy = \"mutex\"";
+    let levee = Setup::new(&origin)
+        .redis(&redis)
+        .top("l1.trust_offline = \"2s\"")
+        .route(strict)
+        .start()
+        .await;
+    levee.get("/a").await;
+    levee.get("/strict").await;
+    redis.kill();
+    levee.has_redis(false).await;
+    for _ in 0..2 {
+        assert!(!levee.get("/strict").await.is_hit());
+    }
+    eventually("trust runs out", async || levee.get("/a").await.text() != "1").await;
+}
+
+#[tokio::test]
+async fn nodes_that_start_together_migrate_once_and_a_newer_schema_is_left_alone() {
+    let origin = Origin::counting().await;
+    let redis = Redis::start().await;
+    let settings = levee::config::Redis { url: redis.url().as_str().into(), ..Default::default() };
+    let migrated = join_all([(); 5].map(|()| levee::app::migrate(&settings))).await;
+    assert_eq!(migrated.into_iter().map(|result| result.unwrap().1).sum::<usize>(), 1);
+
+    redis.call("HSET levee:{fleet}:schema version 99");
+    let before = redis.contents();
+    let node = Setup::new(&origin).redis(&redis).spawn().await;
+    node.process().says("schema 99").await;
+    assert_eq!((node.get("/a").await.status, node.get("/a").await.is_hit()), (200, true));
+    assert_eq!(node.try_purge(json!({ "all": true })).await.status, 503);
+    assert!(
+        levee::app::migrate(&settings).await.unwrap_err().to_string().contains("upgrade this node")
+    );
+    assert_eq!(redis.contents(), before);
+}
