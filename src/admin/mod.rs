@@ -5,6 +5,7 @@ mod guards;
 mod input;
 mod node;
 mod openapi;
+mod page;
 mod pins;
 mod problem;
 pub mod token;
@@ -59,7 +60,7 @@ impl AdminHandler {
         let no_method = async || {
             Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method")
         };
-        let router = Router::new()
+        let router = page::routes()
             .route("/v1/purge", post(cache::purge))
             .route("/v1/entries", get(cache::entries))
             .route("/v1/hot-keys", get(cache::hot_keys))

@@ -120,7 +120,7 @@ impl Engine {
             // A fetch that began after the request did is as new as the request can ask for. This
             // is what ends the wait when a key is purged without pause.
             Source::Origin { tick, sent }
-                if tick >= arrival.tick && !self.is_valid(&entry, now) =>
+                if tick >= arrival.tick && sent >= arrival.at && !self.is_valid(&entry, now) =>
             {
                 standing_if_valid(&entry, ask, arrival.at.max(sent), now)
             }

@@ -67,7 +67,11 @@ pub fn stated_lifetime(
         let expires =
             response.get(header::EXPIRES).filter(|_| heed_expires && !directives.targeted)?;
         let sent = response.get(header::DATE).and_then(fields::date).unwrap_or(received);
-        Some(fields::date(expires).map_or(0, |expires| (expires - sent).max(0)))
+        // Two dates are as good as none that is valid.
+        let is_alone = response.get_all(header::EXPIRES).iter().nth(1).is_none();
+        Some(
+            fields::date(expires).filter(|_| is_alone).map_or(0, |expires| (expires - sent).max(0)),
+        )
     })
 }
 
@@ -185,6 +189,7 @@ mod tests {
         assert_eq!(stated(&[DATE, expires]), Some(60_000));
         assert_eq!(stated(&[expires]), Some(10_000));
         assert_eq!(stated(&["expires: 0"]), Some(0));
+        assert_eq!(stated(&[expires, expires]), Some(0));
         assert_eq!(stated(&[expires, "cache-control: max-age=5, s-maxage=7"]), Some(7000));
         assert_eq!(stated(&[expires, "cdn-cache-control: public"]), None);
     }

@@ -3,11 +3,13 @@
 mod support;
 
 mod admin;
+mod chaos;
 mod codings;
 mod commands;
 mod expiry;
 mod failures;
 mod fleet;
+mod formats;
 mod guards;
 mod history;
 mod hot_keys;
@@ -17,6 +19,7 @@ mod outages;
 mod privacy;
 mod proxying;
 mod purges;
+mod recipes;
 mod reloads;
 mod semantics;
 mod streaming;

@@ -1,0 +1,50 @@
+.PHONY: run test test-outside lint openapi bench conformance chaos fuzz
+
+OUTSIDE = PYTHONPATH=benches LEVEE=$(CURDIR)/target/debug/levee
+
+# The demo: a slow sample API behind a gateway. It needs no Redis.
+run:
+	cargo run --locked -- demo
+
+test:
+	.ci/install redis
+	cargo test --locked -- --test-threads 8
+
+lint:
+	.ci/install linters python
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	.ci/lint-scripts
+
+# Levee with other people's programs: real clients, Prometheus, Chromium and schemathesis.
+test-outside:
+	.ci/install redis peers prometheus node browser python
+	cargo build --locked
+	$(OUTSIDE) target/tools/python/bin/python -m unittest discover -v -s tests/outside $(ONLY:%=-k %)
+
+# Rewrites openapi.yaml from the code.
+openapi:
+	LEVEE_WRITE_OPENAPI=1 cargo test --locked --test gateway openapi_yaml
+
+# ONLY picks benchmarks, as in ONLY="hit stampede" or ONLY=scale; ONLY=--help lists them.
+bench:
+	.ci/install redis peers
+	cargo build --locked --release --bins --examples
+	python3 benches/run.py $(ONLY)
+
+conformance:
+	.ci/install node
+	cargo build --locked
+	$(OUTSIDE) python3 tests/outside/conformance.py
+
+# Three processes under random faults. DURATION is in seconds, and SEED picks the faults.
+chaos:
+	.ci/install redis
+	LEVEE_CHAOS_SECONDS=$(or $(DURATION),600) LEVEE_CHAOS_SEED=$(or $(SEED),1) \
+		cargo test --locked --test gateway chaos -- --nocapture
+
+# Needs cargo-fuzz and a nightly toolchain.
+fuzz:
+	for target in envelope key headers; do \
+		cargo +nightly fuzz run --fuzz-dir tests/fuzz --sanitizer none $$target -- -max_total_time=180 || exit; \
+	done

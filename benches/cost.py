@@ -1,0 +1,150 @@
+"""Processor time per request, beside nginx, HAProxy, Varnish and a bare socket."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import median
+
+from load import Load, fill, run, table
+from servers import OPENER, Lab, Server, redis_commands
+
+KEYS = 50_000
+BROWSER = {
+    "User-Agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0.0.0 Safari/537.36",
+    "Accept": "application/json, text/plain, */*",
+    "Accept-Language": "en-GB,en;q=0.9,de;q=0.8",
+    "Connection": "keep-alive",
+    "Referer": "https://shop.example.com/products/shoes?page=2",
+    "Origin": "https://shop.example.com",
+    "Priority": "u=1, i",
+    "Sec-Ch-Ua": '"Chromium";v="140", "Not=A?Brand";v="24"',
+    "Sec-Ch-Ua-Mobile": "?0",
+    "Sec-Ch-Ua-Platform": '"Linux"',
+    "Sec-Fetch-Dest": "empty",
+    "Sec-Fetch-Mode": "cors",
+    "Sec-Fetch-Site": "same-site",
+}
+
+Cast = Callable[[Lab, Server, Server], list[Server]]
+
+
+def everyone(bare: int = 0) -> Cast:
+    def cast(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+        servers = [lab.levee(origin, redis), lab.nginx(origin), lab.haproxy(origin), lab.varnish(origin)]
+        return servers + ([lab.bare(bare)] if bare else [])
+
+    return cast
+
+
+def with_nginx(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    return [lab.levee(origin, redis), lab.nginx(origin)]
+
+
+def over_http2(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    peers = [lab.nginx(origin), lab.haproxy(origin)]
+    return [lab.levee(origin, redis), *(replace(peer, port=peer.second_port) for peer in peers)]
+
+
+def without_l1(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    return [lab.levee(origin, redis, top="l1.max_size = 0"), lab.nginx(origin)]
+
+
+def also_alone(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    return [*everyone()(lab, origin, redis), lab.levee(origin, None, name="Levee, no Redis")]
+
+
+def compressing(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    return [lab.levee(origin, redis), lab.nginx(origin, "gzip on; gzip_types application/json;")]
+
+
+def over_tls(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    cert, key = lab.certificate()
+    nginx = lab.nginx(origin, f"ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;", "ssl")
+    return [lab.levee(origin, redis, top=f'tls = {{ cert = "{cert}", key = "{key}" }}'), nginx]
+
+
+def many_routes(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    prefixes = [f"/fresh/1024/service-{number}/" for number in range(500)]
+    routes = (f'[[routes]]\nname = "r{n}"\npath = "{prefix}{{id}}"\norigin = "api"\n' for n, prefix in enumerate(prefixes))
+    places = (f"location {prefix} {{ proxy_pass http://api; }}" for prefix in prefixes)
+    return [lab.levee(origin, redis, route="".join(routes)), lab.nginx(origin, "".join(places))]
+
+
+SMALL = Load("/fresh/1024/")
+WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
+    "hit": ("L1 hit, 1 KiB", SMALL, everyone(1024)),
+    "large": ("L1 hit, 64 KiB", Load("/fresh/65536/"), everyone(65536)),
+    "zipf": ("L1 hit, 2 KiB, 50,000 Zipf keys", Load("/fresh/2048/", "zipf", KEYS), everyone(2048)),
+    "http2": ("L1 hit, HTTP/2", replace(SMALL, http2=True), over_http2),
+    "l2": ("L2 hit, 2 KiB (nginx: its local hit)", Load("/fresh/2048/", "cycle", KEYS), without_l1),
+    "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone),
+    "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), everyone()),
+    "vary": ("Hit with Vary", Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}), with_nginx),
+    "gzip": ("Hit, gzip of 2 KiB", Load("/fresh/2048/", headers={"Accept-Encoding": "gzip, deflate"}), compressing),
+    "304": ("Hit, 304", replace(SMALL, headers={"If-None-Match": "the origin's"}), with_nginx),
+    "tls": ("Hit, TLS 1.3", replace(SMALL, scheme="https"), over_tls),
+    "routes": ("Hit, 500 routes", Load("/fresh/1024/service-377/"), many_routes),
+    "browser": ("Hit, a browser's headers", replace(SMALL, headers=BROWSER), with_nginx),
+}
+
+
+@dataclass
+class Sample:
+    micros: float
+    per_second: float
+    p99_ms: float | None
+    redis_micros: float
+    redis_trips: float
+    redis_commands: float
+
+
+def sample(lab: Lab, server: Server, redis: Server, load: Load, seconds: int) -> Sample:
+    def counts() -> list[float]:
+        return [server.cpu_seconds() * 1e6, redis.cpu_seconds() * 1e6, redis_commands(redis, "eval"), redis_commands(redis)]
+
+    before = counts()
+    result = run(lab, server.port, load, seconds)
+    if result.bad_statuses or result.socket_errors:
+        raise RuntimeError(f"{server.name} failed requests: {result}")
+    own, *of_redis = ((after - earlier) / result.requests for after, earlier in zip(counts(), before, strict=True))
+    return Sample(own, result.requests / result.seconds, result.p99_ms, *of_redis)
+
+
+def measure(load: Load, cast: Cast, rounds: int, seconds: int) -> dict[str, list[Sample]]:
+    with Lab() as lab:
+        origin, redis = lab.quick_origin(), lab.redis()
+        servers = cast(lab, origin, redis)
+        if "If-None-Match" in load.headers:
+            with OPENER.open(f"http://127.0.0.1:{origin.port}{load.path}1") as response:
+                load = replace(load, headers={"If-None-Match": response.headers["etag"]})
+        for server in servers:
+            if load.scheme == "http" and not load.http2 and server.name != "bare socket":
+                fill(lab, server.port, load.path, load.keys)
+            run(lab, server.port, load, 1)
+        samples: dict[str, list[Sample]] = {server.name: [] for server in servers}
+        for _ in range(rounds):
+            for server in servers:
+                samples[server.name].append(sample(lab, server, redis, load, seconds))
+        return samples
+
+
+def main(only: list[str], rounds: int, seconds: int) -> dict[str, dict[str, float]]:
+    """Prints the table, and gives each workload's microseconds for each server."""
+    rows: list[list[object]] = []
+    micros: dict[str, dict[str, float]] = {}
+    redis_rows: list[list[object]] = []
+    for title, load, cast in (WORKLOADS[name] for name in only):
+        samples = measure(load, cast, rounds, seconds)
+        micros[title] = {name: median(s.micros for s in taken) for name, taken in samples.items()}
+        for name, taken in samples.items():
+            # Each round's own ratio, since the machine's speed drifts between rounds.
+            ratio = median(theirs.micros / ours.micros for theirs, ours in zip(taken, samples["Levee"], strict=True))
+            p99 = [s.p99_ms for s in taken if s.p99_ms is not None]
+            rate = f"{median(s.per_second for s in taken):,.0f}"
+            first = name == "Levee"
+            rows.append([title * first, name, micros[title][name], "" if first else f"{ratio:.2f}", rate, median(p99) if p99 else ""])
+        ours = samples["Levee"]
+        trips = f"{median(s.redis_trips for s in ours):.2f}"
+        redis_rows.append([title, median(s.redis_micros for s in ours), trips, median(s.redis_commands for s in ours)])
+    table("Processor time", ["Workload", "Server", "µs a request", "Over Levee's", "Requests a second", "p99 ms"], rows)
+    table("Redis, for each of Levee's requests", ["Workload", "µs", "Round trips", "Commands"], redis_rows)
+    return micros

@@ -1,0 +1,98 @@
+"""Making load: wrk and h2load for volume, and a small client that sees each response."""
+
+import asyncio
+import re
+import subprocess
+import time
+from dataclasses import dataclass, field, replace
+
+from servers import ROOT, Lab, pinned
+
+CONNECTIONS = 128
+
+
+@dataclass(frozen=True)
+class Load:
+    path: str
+    pattern: str = "cycle"
+    keys: int = 1
+    headers: dict[str, str] = field(default_factory=dict)
+    scheme: str = "http"
+    http2: bool = False
+
+    def anew(self) -> "Load":
+        """For the distinct pattern, the same load on keys that no run has used."""
+        return replace(self, keys=time.time_ns() // 1000 % 10**11) if self.pattern == "distinct" else self
+
+
+@dataclass
+class Run:
+    requests: int
+    seconds: float
+    p99_ms: float | None
+    bad_statuses: int
+    socket_errors: int
+
+
+def start_wrk(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> subprocess.Popen[str]:
+    load = load.anew()
+    headers = [word for name, value in load.headers.items() for word in ("-H", f"{name}: {value}")]
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", "-s", str(ROOT / "benches/requests.lua")]
+    command = ["wrk", *options, *headers, f"{load.scheme}://127.0.0.1:{port}", "--", load.pattern, str(load.keys), load.path]
+    return subprocess.Popen(pinned(lab.load_core, command), stdout=subprocess.PIPE, text=True)
+
+
+def finish_wrk(wrk: subprocess.Popen[str]) -> Run:
+    requests, micros, p99, statuses, errors = map(int, wrk.communicate()[0].split("RESULT")[1].split())
+    return Run(requests, micros / 1e6, p99 / 1e3, statuses, errors)
+
+
+def run(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Run:
+    if not load.http2:
+        return finish_wrk(start_wrk(lab, port, load, seconds, connections))
+    command = ["h2load", "-c16", "-m8", f"-D{seconds}", f"http://127.0.0.1:{port}{load.path}1"]
+    output = subprocess.run(pinned(lab.load_core, command), capture_output=True, text=True, check=True).stdout
+    done, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", output)[0])
+    return Run(done, seconds, None, failed, 0)
+
+
+def fill(lab: Lab, port: int, path: str, keys: int) -> None:
+    """Requests each of a load's keys once."""
+    for first in range(1, keys + 1, 100_000):
+        urls = [f"http://127.0.0.1:{port}{path}{key}" for key in range(first, min(first + 100_000, keys + 1))]
+        command = ["h2load", "--h1", "-c1", "-m16", f"-n{len(urls)}", "-i", lab.write("urls", "\n".join(urls))]
+        subprocess.run(pinned(lab.load_core, command), capture_output=True, check=True)
+
+
+@dataclass
+class Response:
+    status: int
+    head: str
+    body: bytes
+    seconds: float
+
+
+class Client:
+    """One connection that is kept alive."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.reader, self.writer = reader, writer
+
+    @classmethod
+    async def to(cls, port: int) -> "Client":
+        return cls(*await asyncio.open_connection("127.0.0.1", port))
+
+    async def send(self, path: str, method: str = "GET", headers: str = "", body: str = "") -> Response:
+        started = time.perf_counter()
+        length = f"content-length: {len(body)}\r\n" if body else ""
+        self.writer.write(f"{method} {path} HTTP/1.1\r\nhost: bench\r\n{headers}{length}\r\n{body}".encode())
+        head = (await self.reader.readuntil(b"\r\n\r\n")).decode().lower()
+        received = await self.reader.readexactly(int(head.split("content-length:")[1].split()[0]))
+        return Response(int(head[9:12]), head, received, time.perf_counter() - started)
+
+
+def table(title: str, columns: list[str], rows: list[list[object]]) -> None:
+    def line(cells: list[object]) -> str:
+        return "| " + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |"
+
+    print(f"\n### {title}\n", line([*columns]), "|" + "---|" * len(columns), *map(line, rows), sep="\n", flush=True)

@@ -1,0 +1,36 @@
+"""Runs the benchmarks, and prints their tables as Markdown. All load goes to loopback."""
+
+import argparse
+from pathlib import Path
+
+import cost
+import fleet
+import plot
+import scale
+
+PARTS = {"cost": [*cost.WORKLOADS], "fleet": [*fleet.SCENARIOS], "scale": [*scale.SCENARIOS]}
+
+
+def main() -> None:
+    listing = "; ".join(f"{part}: {' '.join(names)}" for part, names in PARTS.items())
+    parser = argparse.ArgumentParser(description=__doc__, epilog=listing)
+    parser.add_argument("names", nargs="*", default=["cost", "fleet"], help="parts or single benchmarks")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2, help="the length of each server's turn in a round")
+    parser.add_argument("--plot", type=Path, help="write the processor times to this SVG file")
+    options = parser.parse_args()
+
+    names = [name for given in options.names for name in PARTS.get(given, [given])]
+    scenarios = fleet.SCENARIOS | scale.SCENARIOS
+    if unknown := set(names) - set(scenarios) - set(cost.WORKLOADS):
+        parser.error(f"no benchmark is called {', '.join(unknown)}")
+    if workloads := [name for name in names if name in cost.WORKLOADS]:
+        micros = cost.main(workloads, options.rounds, options.seconds)
+        if options.plot:
+            options.plot.write_text(plot.svg(micros))
+    for name in filter(scenarios.__contains__, names):
+        scenarios[name]()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,11 @@
+{{- if .Values.serviceMonitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{- include "levee.metadata" . | nindent 2 }}
+    {{- with .Values.serviceMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  selector:
+    matchLabels: {{- include "levee.selector" . | nindent 6 }}
+  endpoints:
+    - { port: admin, path: /metrics, interval: {{ .Values.serviceMonitor.interval }} }
+{{- end }}
