@@ -702,6 +702,12 @@ paths:
             application/problem+json:
               schema:
                 $ref: '#/components/schemas/Problem'
+        '409':
+          description: The job has ended already.
+          content:
+            application/problem+json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '422':
           description: A field is unknown or not valid. Nothing was changed.
           content:
@@ -745,7 +751,11 @@ components:
         ids:
           type: array
           items:
-            $ref: '#/components/schemas/Id'
+            oneOf:
+            - type: string
+            - type: integer
+              maximum: 9223372036854775807
+              minimum: -9223372036854775808
           maxItems: 1000000
       additionalProperties: false
     Advice:
@@ -953,11 +963,6 @@ components:
           items:
             $ref: '#/components/schemas/HotKey'
           description: Hottest first.
-    Id:
-      oneOf:
-      - type: string
-      - type: integer
-        format: int64
     L1Status:
       type: object
       required:
@@ -1064,10 +1069,10 @@ components:
             maximum: 86400
             minimum: 0.1
           - type: string
-            format: duration-with-units
             examples:
             - 30s
             - 5 min
+            pattern: ^([1-9][0-9]{2,6} ?ms|[1-9][0-9]{0,3}( ?s)?|[1-9][0-9]{0,2} ?m(in)?|(1?[1-9]|2[0-4]) ?h|1 ?d)$
           description: The time between refreshes, from 100 ms to a day. A minute by default.
         url:
           $ref: '#/components/schemas/UrlText'

@@ -58,13 +58,18 @@ def compressing(lab: Lab, origin: Server, redis: Server) -> list[Server]:
 
 def over_tls(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     cert, key = lab.certificate()
-    nginx = lab.nginx(origin, f"ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;", "ssl")
+    nginx = lab.nginx(
+        origin, f"ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;", "ssl"
+    )
     return [lab.levee(origin, redis, top=f'tls = {{ cert = "{cert}", key = "{key}" }}'), nginx]
 
 
 def many_routes(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     prefixes = [f"/fresh/1024/service-{number}/" for number in range(500)]
-    routes = (f'[[routes]]\nname = "r{n}"\npath = "{prefix}{{id}}"\norigin = "api"\n' for n, prefix in enumerate(prefixes))
+    routes = (
+        f'[[routes]]\nname = "r{n}"\npath = "{prefix}{{id}}"\norigin = "api"\n'
+        for n, prefix in enumerate(prefixes)
+    )
     places = (f"location {prefix} {{ proxy_pass http://api; }}" for prefix in prefixes)
     return [lab.levee(origin, redis, route="".join(routes)), lab.nginx(origin, "".join(places))]
 
@@ -79,7 +84,11 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone),
     "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), everyone()),
     "vary": ("Hit with Vary", Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}), with_nginx),
-    "gzip": ("Hit, gzip of 2 KiB", Load("/fresh/2048/", headers={"Accept-Encoding": "gzip, deflate"}), compressing),
+    "gzip": (
+        "Hit, gzip of 2 KiB",
+        Load("/fresh/2048/", headers={"Accept-Encoding": "gzip, deflate"}),
+        compressing,
+    ),
     "304": ("Hit, 304", replace(SMALL, headers={"If-None-Match": "the origin's"}), with_nginx),
     "tls": ("Hit, TLS 1.3", replace(SMALL, scheme="https"), over_tls),
     "routes": ("Hit, 500 routes", Load("/fresh/1024/service-377/"), many_routes),
@@ -99,13 +108,20 @@ class Sample:
 
 def sample(lab: Lab, server: Server, redis: Server, load: Load, seconds: int) -> Sample:
     def counts() -> list[float]:
-        return [server.cpu_seconds() * 1e6, redis.cpu_seconds() * 1e6, redis_commands(redis, "eval"), redis_commands(redis)]
+        return [
+            server.cpu_seconds() * 1e6,
+            redis.cpu_seconds() * 1e6,
+            redis_commands(redis, "eval"),
+            redis_commands(redis),
+        ]
 
     before = counts()
     result = run(lab, server.port, load, seconds)
     if result.bad_statuses or result.socket_errors:
         raise RuntimeError(f"{server.name} failed requests: {result}")
-    own, *of_redis = ((after - earlier) / result.requests for after, earlier in zip(counts(), before, strict=True))
+    own, *of_redis = (
+        (after - earlier) / result.requests for after, earlier in zip(counts(), before, strict=True)
+    )
     return Sample(own, result.requests / result.seconds, result.p99_ms, *of_redis)
 
 
@@ -137,14 +153,31 @@ def main(only: list[str], rounds: int, seconds: int) -> dict[str, dict[str, floa
         micros[title] = {name: median(s.micros for s in taken) for name, taken in samples.items()}
         for name, taken in samples.items():
             # Each round's own ratio, since the machine's speed drifts between rounds.
-            ratio = median(theirs.micros / ours.micros for theirs, ours in zip(taken, samples["Levee"], strict=True))
+            ratio = median(
+                theirs.micros / ours.micros for theirs, ours in zip(taken, samples["Levee"], strict=True)
+            )
             p99 = [s.p99_ms for s in taken if s.p99_ms is not None]
             rate = f"{median(s.per_second for s in taken):,.0f}"
             first = name == "Levee"
-            rows.append([title * first, name, micros[title][name], "" if first else f"{ratio:.2f}", rate, median(p99) if p99 else ""])
+            rows.append(
+                [
+                    title * first,
+                    name,
+                    micros[title][name],
+                    "" if first else f"{ratio:.2f}",
+                    rate,
+                    median(p99) if p99 else "",
+                ]
+            )
         ours = samples["Levee"]
         trips = f"{median(s.redis_trips for s in ours):.2f}"
-        redis_rows.append([title, median(s.redis_micros for s in ours), trips, median(s.redis_commands for s in ours)])
-    table("Processor time", ["Workload", "Server", "µs a request", "Over Levee's", "Requests a second", "p99 ms"], rows)
+        redis_rows.append(
+            [title, median(s.redis_micros for s in ours), trips, median(s.redis_commands for s in ours)]
+        )
+    table(
+        "Processor time",
+        ["Workload", "Server", "µs a request", "Over Levee's", "Requests a second", "p99 ms"],
+        rows,
+    )
     table("Redis, for each of Levee's requests", ["Workload", "µs", "Round trips", "Commands"], redis_rows)
     return micros

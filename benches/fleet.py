@@ -24,7 +24,10 @@ def start_fleet(lab: Lab, kind: str, origin: Server, route: str = "") -> list[Se
     if kind == "Levee":
         redis = lab.redis()
         return [lab.levee(origin, redis, route=route) for _ in range(NODES)]
-    return [{"nginx": lab.nginx, "HAProxy": lab.haproxy, "Varnish": lab.varnish}[kind](origin) for _ in range(NODES)]
+    return [
+        {"nginx": lab.nginx, "HAProxy": lab.haproxy, "Varnish": lab.varnish}[kind](origin)
+        for _ in range(NODES)
+    ]
 
 
 async def connect(nodes: list[Server], count: int) -> list[Client]:
@@ -81,7 +84,9 @@ async def failing_origin(nodes: list[Server], origin: Server) -> list[object]:
     return [len(calls(origin))]
 
 
-def compare(title: str, columns: list[str], scenario: Callable[[list[Server], Server], object], route: str = "") -> None:
+def compare(
+    title: str, columns: list[str], scenario: Callable[[list[Server], Server], object], route: str = ""
+) -> None:
     rows: list[list[object]] = []
     for kind in KINDS:
         with Lab(pin=False) as lab:
@@ -100,7 +105,9 @@ def rate_limit() -> None:
         def flood(name: str, targets: list[Server]) -> list[object]:
             calls(origin)
             started = time.time()
-            for wrk in [start_wrk(lab, node.port, Load("/0/200/60/", "distinct"), 6, 100) for node in targets]:
+            for wrk in [
+                start_wrk(lab, node.port, Load("/0/200/60/", "distinct"), 6, 100) for node in targets
+            ]:
                 finish_wrk(wrk)
             seconds = Counter(int(called - started) for called in calls(origin))
             time.sleep(2.5)
@@ -114,14 +121,23 @@ def rate_limit() -> None:
 
 SCENARIOS: dict[str, Callable[[], None]] = {
     "stampede": lambda: compare(
-        "300 clients ask for one cold key that takes 100 ms", ["Origin fetches", "Slowest wait over the origin's time"], stampede
+        "300 clients ask for one cold key that takes 100 ms",
+        ["Origin fetches", "Slowest wait over the origin's time"],
+        stampede,
     ),
     "expiry": lambda: compare(
-        "One key with max-age=2 and a 200 ms origin, for 12 s", ["Origin fetches", "Requests", "Waited", "Stale"], hot_expiry
+        "One key with max-age=2 and a 200 ms origin, for 12 s",
+        ["Origin fetches", "Requests", "Waited", "Stale"],
+        hot_expiry,
     ),
     "junk": lambda: compare(
-        "20,000 random ids, with 100,000 known", ["Reached the origin", "Known ids refused"], junk_flood, "guard = { capacity = 100000 }"
+        "20,000 random ids, with 100,000 known",
+        ["Reached the origin", "Known ids refused"],
+        junk_flood,
+        "guard = { capacity = 100000 }",
     ),
-    "failing": lambda: compare("3,000 distinct requests to an origin that answers 500", ["Reached the origin"], failing_origin),
+    "failing": lambda: compare(
+        "3,000 distinct requests to an origin that answers 500", ["Reached the origin"], failing_origin
+    ),
     "rate": rate_limit,
 }

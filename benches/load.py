@@ -34,11 +34,30 @@ class Run:
     socket_errors: int
 
 
-def start_wrk(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> subprocess.Popen[str]:
+def start_wrk(
+    lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS
+) -> subprocess.Popen[str]:
     load = load.anew()
     headers = [word for name, value in load.headers.items() for word in ("-H", f"{name}: {value}")]
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", "-s", str(ROOT / "benches/requests.lua")]
-    command = ["wrk", *options, *headers, f"{load.scheme}://127.0.0.1:{port}", "--", load.pattern, str(load.keys), load.path]
+    options = [
+        "-t1",
+        f"-c{connections}",
+        f"-d{seconds}s",
+        "--timeout",
+        "10s",
+        "-s",
+        str(ROOT / "benches/requests.lua"),
+    ]
+    command = [
+        "wrk",
+        *options,
+        *headers,
+        f"{load.scheme}://127.0.0.1:{port}",
+        "--",
+        load.pattern,
+        str(load.keys),
+        load.path,
+    ]
     return subprocess.Popen(pinned(lab.load_core, command), stdout=subprocess.PIPE, text=True)
 
 
@@ -60,7 +79,15 @@ def fill(lab: Lab, port: int, path: str, keys: int) -> None:
     """Requests each of a load's keys once."""
     for first in range(1, keys + 1, 100_000):
         urls = [f"http://127.0.0.1:{port}{path}{key}" for key in range(first, min(first + 100_000, keys + 1))]
-        command = ["h2load", "--h1", "-c1", "-m16", f"-n{len(urls)}", "-i", lab.write("urls", "\n".join(urls))]
+        command = [
+            "h2load",
+            "--h1",
+            "-c1",
+            "-m16",
+            f"-n{len(urls)}",
+            "-i",
+            lab.write("urls", "\n".join(urls)),
+        ]
         subprocess.run(pinned(lab.load_core, command), capture_output=True, check=True)
 
 
@@ -93,6 +120,17 @@ class Client:
 
 def table(title: str, columns: list[str], rows: list[list[object]]) -> None:
     def line(cells: list[object]) -> str:
-        return "| " + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |"
+        return (
+            "| "
+            + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
+            + " |"
+        )
 
-    print(f"\n### {title}\n", line([*columns]), "|" + "---|" * len(columns), *map(line, rows), sep="\n", flush=True)
+    print(
+        f"\n### {title}\n",
+        line([*columns]),
+        "|" + "---|" * len(columns),
+        *map(line, rows),
+        sep="\n",
+        flush=True,
+    )

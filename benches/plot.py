@@ -8,7 +8,9 @@ LEFT, BARS, ROW = 330, 420, 15
 
 
 def svg(micros: dict[str, dict[str, float]]) -> str:
-    shapes = ['<text x="10" y="20" font-weight="bold">Processor time per request in µs; each group has its own scale</text>']
+    shapes = [
+        '<text x="10" y="20" font-weight="bold">Processor time per request in µs; each group has its own scale</text>'
+    ]
     y = 34
     for workload, servers in micros.items():
         shapes.append(f'<text x="10" y="{y + 11}">{escape(workload)}</text>')

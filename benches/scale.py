@@ -18,7 +18,12 @@ def command(node: Server, *words: str) -> float:
     """Runs a client command, and gives the seconds that it took."""
     started = time.perf_counter()
     environment = {**os.environ, "LEVEE_ADMIN_TOKEN": TOKEN}
-    subprocess.run([LEVEE, *words, "--admin", f"127.0.0.1:{node.second_port}"], env=environment, check=True, capture_output=True)
+    subprocess.run(
+        [LEVEE, *words, "--admin", f"127.0.0.1:{node.second_port}"],
+        env=environment,
+        check=True,
+        capture_output=True,
+    )
     return time.perf_counter() - started
 
 
@@ -33,7 +38,13 @@ def memory() -> None:
             entries = node.metric("levee_l1_entries")
             overhead = (node.memory_mib() - idle) * 2**20 / entries - size
             rows.append([f"{size:,}", limit, 1.2 * limit + 32, node.memory_mib("VmHWM"), f"{overhead:,.0f}"])
-    columns = ["Body bytes", "l1.max_size MiB", "1.2x + 32", "Peak resident MiB", "Bytes an entry, besides its body"]
+    columns = [
+        "Body bytes",
+        "l1.max_size MiB",
+        "1.2x + 32",
+        "Peak resident MiB",
+        "Bytes an entry, besides its body",
+    ]
     table("Endless distinct misses", columns, rows)
 
 
@@ -54,7 +65,11 @@ def connections() -> None:
         before = node.memory_mib()
         clients = [await Client.to(node.port) for _ in range(10_000)]
         statuses = [(await client.send("/fresh/1024/1")).status for client in clients * 2]
-        return [len(clients), sum(status != 200 for status in statuses), (node.memory_mib() - before) * 1024 / len(clients)]
+        return [
+            len(clients),
+            sum(status != 200 for status in statuses),
+            (node.memory_mib() - before) * 1024 / len(clients),
+        ]
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Lab() as lab:
@@ -68,7 +83,10 @@ def streaming() -> None:
         origin, upload = lab.slow_origin(), lab.folder / "upload"
         upload.touch()
         os.truncate(upload, 1 << 30)
-        for name, arguments, path in [("Download", [], "/download/1024"), ("Upload", ["-X", "POST", "-T", str(upload)], "/in")]:
+        for name, arguments, path in [
+            ("Download", [], "/download/1024"),
+            ("Upload", ["-X", "POST", "-T", str(upload)], "/in"),
+        ]:
             node = lab.levee(origin, None)
             before, started = node.memory_mib("VmHWM"), time.perf_counter()
             curl = ["curl", "-sSf", "--noproxy", "*", *arguments, f"http://127.0.0.1:{node.port}{path}"]
@@ -78,7 +96,9 @@ def streaming() -> None:
 
 
 async def purge(client: Client, selection: dict[str, list[str]]) -> float:
-    response = await client.send("/v1/purge", "POST", f"authorization: Bearer {TOKEN}\r\n", json.dumps(selection))
+    response = await client.send(
+        "/v1/purge", "POST", f"authorization: Bearer {TOKEN}\r\n", json.dumps(selection)
+    )
     if response.status != 200:
         raise RuntimeError(f"a purge was answered {response.status}")
     return response.seconds * 1000
@@ -98,8 +118,19 @@ def purge_time() -> None:
             for node in nodes:
                 fill(lab, node.port, "/fresh/100/", entries)
             times = asyncio.run(timed(nodes[0], "size-100"))
-            rows.append([f"{entries:,}", f"{times[0]:.2f}", f"{median(times):.2f}", command(nodes[0], "purge", "--all") * 1000])
-    table("An acknowledged tag purge on 3 nodes", ["Entries on each", "First, ms", "Median of 100, ms", "levee purge, ms"], rows)
+            rows.append(
+                [
+                    f"{entries:,}",
+                    f"{times[0]:.2f}",
+                    f"{median(times):.2f}",
+                    command(nodes[0], "purge", "--all") * 1000,
+                ]
+            )
+    table(
+        "An acknowledged tag purge on 3 nodes",
+        ["Entries on each", "First, ms", "Median of 100, ms", "levee purge, ms"],
+        rows,
+    )
 
 
 def purge_storm() -> None:
@@ -140,7 +171,11 @@ def warm() -> None:
         for node in nodes:
             fill(lab, node.port, "/fresh/2048/", 20_000)
         fetches = int(sum(node.metric("levee_origin_calls_total") for node in nodes))
-    table("levee warm, of 20,000 URLs", ["Seconds", "Origin fetches, after every node has served them all"], [[seconds, fetches]])
+    table(
+        "levee warm, of 20,000 URLs",
+        ["Seconds", "Origin fetches, after every node has served them all"],
+        [[seconds, fetches]],
+    )
 
 
 def guard() -> None:
@@ -149,14 +184,20 @@ def guard() -> None:
         settings = "guard = { capacity = 10000000, probe_rate = 0 }"
         nodes = [lab.levee(origin, redis, route=settings) for _ in range(3)]
         before = nodes[1].memory_mib()
-        seconds = command(nodes[0], "guard", "load", "api", lab.write("ids", "".join(f"user-{n}\n" for n in range(10**7))))
+        seconds = command(
+            nodes[0], "guard", "load", "api", lab.write("ids", "".join(f"user-{n}\n" for n in range(10**7)))
+        )
         added = nodes[1].memory_mib() - before
         while (judged := nodes[1].metric("levee_guard_verdicts_total")) < 1_000_000:
             run(lab, nodes[1].port, Load("/user-", "distinct"), 5)
         passed = nodes[1].metric("levee_guard_verdicts_total", '"known"') / judged
         size = nodes[1].admin("GET", "/v1/guards/api")["bytes"] / 1e6
     row: list[object] = [seconds, size, added, f"{passed:.4%}"]
-    table("levee guard load, of 10 million ids on 3 nodes", ["Seconds", "Filter MB", "Resident MiB added", "False positives"], [row])
+    table(
+        "levee guard load, of 10 million ids on 3 nodes",
+        ["Seconds", "Filter MB", "Resident MiB added", "False positives"],
+        [row],
+    )
 
 
 def junk_and_hit_ratio() -> None:
@@ -176,11 +217,17 @@ def junk_and_hit_ratio() -> None:
             during.append(hit_ratio(10))
             finish_wrk(flood)
         row: list[object] = [quiet, min(during), hit_ratio(10)]
-    table("A Zipf working set's hit ratio under a million junk URLs", ["Before, %", "Worst during, %", "After, %"], [row])
+    table(
+        "A Zipf working set's hit ratio under a million junk URLs",
+        ["Before, %", "Worst during, %", "After, %"],
+        [row],
+    )
 
 
 def redis_outages() -> None:
-    async def endure(nodes: list[Server], fail: Callable[[], None], restore: Callable[[], None]) -> list[object]:
+    async def endure(
+        nodes: list[Server], fail: Callable[[], None], restore: Callable[[], None]
+    ) -> list[object]:
         responses, running = [], True
 
         async def steady(number: int) -> None:
@@ -200,7 +247,12 @@ def redis_outages() -> None:
         await asyncio.sleep(2)
         running = False
         await load
-        return [len(responses), sum(r.status != 200 for r in responses), max(r.seconds for r in responses) * 1000, resumed]
+        return [
+            len(responses),
+            sum(r.status != 200 for r in responses),
+            max(r.seconds for r in responses) * 1000,
+            resumed,
+        ]
 
     with Lab(pin=False) as lab:
         origin, redis = lab.slow_origin(), lab.redis()
@@ -214,7 +266,11 @@ def redis_outages() -> None:
         frozen = asyncio.run(endure(nodes, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT)))
         killed = asyncio.run(endure(nodes, redis.stop, restart))
     columns = ["Redis", "Requests", "Failed", "Slowest, ms", "Sharing resumed after, s"]
-    table("Five seconds without Redis, under load", columns, [["Frozen", *frozen], ["Killed, restarted empty", *killed]])
+    table(
+        "Five seconds without Redis, under load",
+        columns,
+        [["Frozen", *frozen], ["Killed, restarted empty", *killed]],
+    )
 
 
 SCENARIOS: dict[str, Callable[[], None]] = {

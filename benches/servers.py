@@ -77,7 +77,10 @@ class Server:
 
     def admin(self, method: str, path: str, body: object = None) -> Any:
         text = isinstance(body, bytes)
-        headers = {"authorization": f"Bearer {TOKEN}", "content-type": "text/plain" if text else "application/json"}
+        headers = {
+            "authorization": f"Bearer {TOKEN}",
+            "content-type": "text/plain" if text else "application/json",
+        }
         sent = body if isinstance(body, bytes) or body is None else json.dumps(body).encode()
         status, answer = fetch(self.second_port, path, method, sent, headers)
         if status >= 300:
@@ -86,7 +89,11 @@ class Server:
 
     def metric(self, *parts: str) -> float:
         lines = fetch(self.second_port, "/metrics")[1].decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line[:1] != "#" and line and all(p in line for p in parts))
+        return sum(
+            float(line.split()[-1])
+            for line in lines
+            if line[:1] != "#" and line and all(p in line for p in parts)
+        )
 
     def stop(self) -> None:
         if self.process.returncode is None:
@@ -108,7 +115,9 @@ class Lab(ExitStack):
         (self.folder / name).write_text(text)
         return str(self.folder / name)
 
-    def start(self, name: str, command: list[str], core: int | None, port: int, second_port: int = 0) -> Server:
+    def start(
+        self, name: str, command: list[str], core: int | None, port: int, second_port: int = 0
+    ) -> Server:
         log = self.folder / f"{port}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
@@ -128,10 +137,21 @@ class Lab(ExitStack):
         port = free_port()
         program = shutil.which("redis-server") or "valkey-server"
         memory = ["--maxmemory", "3gb", "--maxmemory-policy", "volatile-lru"]
-        return self.start("Redis", [program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", *memory], self.load_core, port)
+        return self.start(
+            "Redis",
+            [program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", *memory],
+            self.load_core,
+            port,
+        )
 
     def levee(
-        self, origin: Server, redis: Server | None, top: str = "", limits: str = "", route: str = "", name: str = "Levee"
+        self,
+        origin: Server,
+        redis: Server | None,
+        top: str = "",
+        limits: str = "",
+        route: str = "",
+        name: str = "Levee",
     ) -> Server:
         port, admin = free_port(), free_port()
         shared = f'redis.url = "redis://127.0.0.1:{redis.port}"' if redis else ""
@@ -148,13 +168,22 @@ path = "/{{*rest}}"
 origin = "api"
 {route}
 """
-        server = self.start(name, [LEVEE, "serve", "--config", self.write(f"{port}.toml", config)], self.server_core, port, admin)
+        server = self.start(
+            name,
+            [LEVEE, "serve", "--config", self.write(f"{port}.toml", config)],
+            self.server_core,
+            port,
+            admin,
+        )
         while fetch(admin, "/readyz")[0] != 200:
             time.sleep(0.02)
         return server
 
     def _nginx(self, name: str, core: int | None, http: str, port: int, second_port: int = 0) -> Server:
-        paths = "".join(f"{kind}_temp_path {port}-{kind};" for kind in ["proxy", "client_body", "fastcgi", "uwsgi", "scgi"])
+        paths = "".join(
+            f"{kind}_temp_path {port}-{kind};"
+            for kind in ["proxy", "client_body", "fastcgi", "uwsgi", "scgi"]
+        )
         config = f"""daemon off; worker_processes 1; pid {port}.pid; error_log stderr; {"user root;" * (os.getuid() == 0)}
 worker_rlimit_nofile 16384; events {{ worker_connections 16000; }}
 http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000; {paths} {http} }}"""
@@ -165,7 +194,9 @@ http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000;
         """Serves /KIND/SIZE/anything, where KIND is fresh, vary, private or missing."""
         words = random.Random(1)
         for size in SIZES:
-            items = (f'{{"id":{words.randrange(10**6)},"score":{words.random():.4f}}},' for _ in range(size // 20))
+            items = (
+                f'{{"id":{words.randrange(10**6)},"score":{words.random():.4f}}},' for _ in range(size // 20)
+            )
             self.write(f"{size}.json", ("[" + "".join(items))[: size - 1] + "]")
         port = free_port()
         kinds = {
@@ -173,13 +204,18 @@ http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000;
             "vary": 'add_header Cache-Control "max-age=3600"; add_header Vary Accept-Language;',
             "private": 'add_header Cache-Control "no-store";',
         }
-        places = "".join(rf"location ~ ^/{kind}/(\d+)/ {{ try_files /$1.json =404; {rest} }}" for kind, rest in kinds.items())
+        places = "".join(
+            rf"location ~ ^/{kind}/(\d+)/ {{ try_files /$1.json =404; {rest} }}"
+            for kind, rest in kinds.items()
+        )
         server = f"server {{ listen 127.0.0.1:{port} backlog=4096; root .; default_type application/json; {places} location / {{ return 404; }} }}"
         return self._nginx("origin", self.load_core, server, port)
 
     def slow_origin(self) -> Server:
         port = free_port()
-        return self.start("origin", [sys.executable, str(ROOT / "benches/slow_origin.py"), str(port)], self.load_core, port)
+        return self.start(
+            "origin", [sys.executable, str(ROOT / "benches/slow_origin.py"), str(port)], self.load_core, port
+        )
 
     def nginx(self, origin: Server, extra: str = "", listen: str = "") -> Server:
         port, http2 = free_port(), free_port()
@@ -217,7 +253,13 @@ listen api
   http-response cache-store responses
   server origin 127.0.0.1:{origin.port}
 """
-        return self.start("HAProxy", ["haproxy", "-db", "-f", self.write(f"{port}.cfg", config)], self.server_core, port, http2)
+        return self.start(
+            "HAProxy",
+            ["haproxy", "-db", "-f", self.write(f"{port}.cfg", config)],
+            self.server_core,
+            port,
+            http2,
+        )
 
     def varnish(self, origin: Server) -> Server:
         port = free_port()
@@ -225,7 +267,12 @@ listen api
         work = self.enter_context(tempfile.TemporaryDirectory())
         addresses = ["-a", f"127.0.0.1:{port}", "-b", f"127.0.0.1:{origin.port}", "-T", "none"]
         tuning = ["-s", "malloc,1g", "-p", "thread_pools=1", "-p", "thread_pool_min=200"]
-        return self.start("Varnish", ["varnishd", "-F", "-j", "none", "-n", work, *addresses, *tuning], self.server_core, port)
+        return self.start(
+            "Varnish",
+            ["varnishd", "-F", "-j", "none", "-n", work, *addresses, *tuning],
+            self.server_core,
+            port,
+        )
 
     def bare(self, size: int) -> Server:
         port = free_port()
@@ -243,7 +290,9 @@ def redis_commands(redis: Server, name: str = "") -> int:
     with socket.create_connection(("127.0.0.1", redis.port)) as connection:
         connection.sendall(b"INFO commandstats\r\nQUIT\r\n")
         lines = connection.makefile().read().splitlines()
-    return sum(int(line.split("calls=")[1].split(",")[0]) for line in lines if line.startswith(f"cmdstat_{name}"))
+    return sum(
+        int(line.split("calls=")[1].split(",")[0]) for line in lines if line.startswith(f"cmdstat_{name}")
+    )
 
 
 def redis_memory_mib(redis: Server) -> float:

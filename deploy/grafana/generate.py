@@ -45,9 +45,23 @@ FAILED_CALLS = rate("levee_origin_calls_total", f'{NODE},result=~"failure|timeou
 # Each with the value from which it turns red.
 SIGNS: list[tuple[Panel, float]] = [
     (("Stampede: waiters", "short", {gauge("levee_waiters", ROUTE): ""}), 100),
-    (("Penetration: not found", "percentunit", {f"{rate('levee_not_found_total', ROUTE)} / {requests()}": ""}), 0.25),
+    (
+        (
+            "Penetration: not found",
+            "percentunit",
+            {f"{rate('levee_not_found_total', ROUTE)} / {requests()}": ""},
+        ),
+        0.25,
+    ),
     (("Avalanche: miss ratio", "percentunit", {f"1 - {hit_ratio()}": ""}), 0.3),
-    (("Redis: nodes cut off", "short", {total(f"levee_redis_configured{{{NODE}}} - levee_redis_up{{{NODE}}}"): ""}), 1),
+    (
+        (
+            "Redis: nodes cut off",
+            "short",
+            {total(f"levee_redis_configured{{{NODE}}} - levee_redis_up{{{NODE}}}"): ""},
+        ),
+        1,
+    ),
     (("Origin: failed calls", "reqps", {FAILED_CALLS: ""}), 1),
     (("Origin: open breakers", "short", {total(f"levee_breaker_state{{{ROUTE}}} > bool 0"): ""}), 1),
 ]
@@ -55,18 +69,38 @@ SIGNS: list[tuple[Panel, float]] = [
 OVERVIEW: list[Panel] = [
     ("Requests by outcome", "reqps", {requests(by="outcome"): "{{outcome}}"}),
     ("Hit ratio", "percentunit", {hit_ratio("route"): "{{route}}"}),
-    ("Time to the response head, p99", "s", {quantile(0.99, "levee_request_duration_seconds", ROUTE, "tier"): "{{tier}}"}),
+    (
+        "Time to the response head, p99",
+        "s",
+        {quantile(0.99, "levee_request_duration_seconds", ROUTE, "tier"): "{{tier}}"},
+    ),
     ("Why responses were not stored", "reqps", {rate("levee_uncached_total", ROUTE, "reason"): "{{reason}}"}),
-    ("Connections", "short", {gauge("levee_connections", f'{NODE},listener="proxy"', "instance"): "{{instance}}"}),
+    (
+        "Connections",
+        "short",
+        {gauge("levee_connections", f'{NODE},listener="proxy"', "instance"): "{{instance}}"},
+    ),
     ("Nodes", "short", {gauge("levee_fleet_nodes", NODE, "state", "max"): "{{state}}"}),
     ("Processor", "percentunit", {rate("levee_process_cpu_seconds", NODE, "instance"): "{{instance}}"}),
-    ("Resident memory", "bytes", {gauge("levee_process_resident_memory_bytes", NODE, "instance"): "{{instance}}"}),
+    (
+        "Resident memory",
+        "bytes",
+        {gauge("levee_process_resident_memory_bytes", NODE, "instance"): "{{instance}}"},
+    ),
     ("Versions", "short", {gauge("levee_build_info", NODE, "version"): "{{version}}"}),
 ]
 
 ORIGINS: list[Panel] = [
-    ("Calls by result", "reqps", {rate("levee_origin_calls_total", NODE, "origin, result"): "{{origin}} {{result}}"}),
-    ("Origin time, p99", "s", {quantile(0.99, "levee_origin_duration_seconds", NODE, "origin"): "{{origin}}"}),
+    (
+        "Calls by result",
+        "reqps",
+        {rate("levee_origin_calls_total", NODE, "origin, result"): "{{origin}} {{result}}"},
+    ),
+    (
+        "Origin time, p99",
+        "s",
+        {quantile(0.99, "levee_origin_duration_seconds", NODE, "origin"): "{{origin}}"},
+    ),
     (
         "In flight and queued",
         "short",
@@ -77,12 +111,24 @@ ORIGINS: list[Panel] = [
     ),
     ("Fetches saved by waiting", "reqps", {requests('outcome="collapsed"', "route"): "{{route}}"}),
     ("Background refreshes", "reqps", {rate("levee_refreshes_total", ROUTE, "cause"): "{{cause}}"}),
-    ("Hot keys and pins", "short", {gauge("levee_hot_keys", NODE, how="max"): "hot", gauge("levee_pins", NODE, how="max"): "pinned"}),
+    (
+        "Hot keys and pins",
+        "short",
+        {gauge("levee_hot_keys", NODE, how="max"): "hot", gauge("levee_pins", NODE, how="max"): "pinned"},
+    ),
     ("Refusals", "reqps", {rate("levee_refusals_total", ROUTE, "limit"): "{{limit}}"}),
-    ("Breakers (1 half open, 2 open)", "short", {gauge("levee_breaker_state", ROUTE, "route", "max"): "{{route}}"}),
+    (
+        "Breakers (1 half open, 2 open)",
+        "short",
+        {gauge("levee_breaker_state", ROUTE, "route", "max"): "{{route}}"},
+    ),
     ("Members up", "short", {gauge("levee_origin_members_up", NODE, "origin", "min"): "{{origin}}"}),
     ("Guard verdicts", "reqps", {rate("levee_guard_verdicts_total", ROUTE, "verdict"): "{{verdict}}"}),
-    ("Guard false-positive rate", "percentunit", {gauge("levee_guard_false_positive_rate", ROUTE, "route", "max"): "{{route}}"}),
+    (
+        "Guard false-positive rate",
+        "percentunit",
+        {gauge("levee_guard_false_positive_rate", ROUTE, "route", "max"): "{{route}}"},
+    ),
     ("Quota left", "short", {gauge("levee_origin_quota_remaining", NODE, "origin", "min"): "{{origin}}"}),
 ]
 
@@ -90,7 +136,11 @@ TIERS: list[Panel] = [
     ("Requests by tier", "reqps", {requests(by="tier"): "{{tier}}"}),
     ("L1 fill", "percentunit", {f"levee_l1_bytes{{{NODE}}} / levee_l1_max_bytes{{{NODE}}}": "{{instance}}"}),
     ("L1 evictions", "ops", {rate("levee_l1_evictions_total", NODE, "instance"): "{{instance}}"}),
-    ("Redis time, p99", "s", {quantile(0.99, "levee_redis_duration_seconds", NODE, "instance"): "{{instance}}"}),
+    (
+        "Redis time, p99",
+        "s",
+        {quantile(0.99, "levee_redis_duration_seconds", NODE, "instance"): "{{instance}}"},
+    ),
     ("Redis errors", "ops", {rate("levee_redis_errors_total", NODE, "kind"): "{{kind}}"}),
     ("Purges", "ops", {rate("levee_purges_total", NODE, "result"): "{{result}}"}),
     ("Purge time, p99", "s", {quantile(0.99, "levee_purge_duration_seconds", NODE): "p99"}),
@@ -98,7 +148,10 @@ TIERS: list[Panel] = [
     (
         "Redis memory",
         "bytes",
-        {gauge("redis_memory_used_bytes", REDIS, "instance"): "{{instance}}", gauge("redis_memory_max_bytes", REDIS, how="max"): "limit"},
+        {
+            gauge("redis_memory_used_bytes", REDIS, "instance"): "{{instance}}",
+            gauge("redis_memory_max_bytes", REDIS, how="max"): "limit",
+        },
     ),
     ("Redis connections", "short", {gauge("redis_connected_clients", REDIS, "instance"): "{{instance}}"}),
     ("Redis commands", "ops", {rate("redis_commands_processed_total", REDIS, "instance"): "{{instance}}"}),
@@ -106,7 +159,9 @@ TIERS: list[Panel] = [
 ]
 
 
-def panel(content: Panel, kind: str, place: tuple[int, int, int, int], red_from: float | None = None) -> dict[str, object]:
+def panel(
+    content: Panel, kind: str, place: tuple[int, int, int, int], red_from: float | None = None
+) -> dict[str, object]:
     title, unit, queries = content
     defaults: dict[str, object] = {"unit": unit, "min": 0}
     if red_from is not None:
@@ -118,19 +173,41 @@ def panel(content: Panel, kind: str, place: tuple[int, int, int, int], red_from:
         "datasource": SOURCE,
         "gridPos": dict(zip("xywh", place, strict=True)),
         "fieldConfig": {"defaults": defaults},
-        "targets": [{"refId": "AB"[at], "expr": query, "legendFormat": legend} for at, (query, legend) in enumerate(queries.items())],
+        "targets": [
+            {"refId": "AB"[at], "expr": query, "legendFormat": legend}
+            for at, (query, legend) in enumerate(queries.items())
+        ],
     }
 
 
 def variable(name: str, metric: str, label: str) -> dict[str, object]:
-    choices = {"multi": True, "includeAll": True, "allValue": ".*", "current": {"text": "All", "value": "$__all"}}
-    return {"name": name, "type": "query", "datasource": SOURCE, "query": f"label_values({metric}, {label})", "refresh": 2, **choices}
+    choices = {
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".*",
+        "current": {"text": "All", "value": "$__all"},
+    }
+    return {
+        "name": name,
+        "type": "query",
+        "datasource": SOURCE,
+        "query": f"label_values({metric}, {label})",
+        "refresh": 2,
+        **choices,
+    }
 
 
 def dashboard(name: str, title: str, charts: list[Panel]) -> str:
-    signs = [panel(sign, "stat", (4 * at, 0, 4, 4), red) for at, (sign, red) in enumerate(SIGNS) if name == "overview"]
+    signs = [
+        panel(sign, "stat", (4 * at, 0, 4, 4), red)
+        for at, (sign, red) in enumerate(SIGNS)
+        if name == "overview"
+    ]
     top = 4 if signs else 0
-    panels = signs + [panel(chart, "timeseries", (8 * (at % 3), top + 8 * (at // 3), 8, 8)) for at, chart in enumerate(charts)]
+    panels = signs + [
+        panel(chart, "timeseries", (8 * (at % 3), top + 8 * (at // 3), 8, 8))
+        for at, chart in enumerate(charts)
+    ]
     variables = [
         {"name": "datasource", "type": "datasource", "query": "prometheus"},
         variable("instance", "levee_build_info", "instance"),
@@ -153,7 +230,11 @@ def dashboard(name: str, title: str, charts: list[Panel]) -> str:
 
 
 def main() -> None:
-    for name, title, charts in [("overview", "overview", OVERVIEW), ("origins", "origin protection", ORIGINS), ("tiers", "tiers and Redis", TIERS)]:
+    for name, title, charts in [
+        ("overview", "overview", OVERVIEW),
+        ("origins", "origin protection", ORIGINS),
+        ("tiers", "tiers and Redis", TIERS),
+    ]:
         path, text = Path(__file__).parent / f"dashboards/{name}.json", dashboard(name, title, charts)
         if "--check" not in sys.argv:
             path.write_text(text)

@@ -41,12 +41,12 @@ pub struct GuardChange {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AddRequest {
-    #[schema(max_items = 1_000_000)]
+    #[schema(schema_with = super::openapi::ids)]
     ids: Vec<Id>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "an id must be text or a whole number")]
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an id must be text, or a whole number that fits in 64 bits")]
 pub enum Id {
     Text(String),
     Number(i64),
@@ -103,7 +103,7 @@ pub async fn load(
             "send text/plain, with an id on each line",
         ));
     }
-    let loaded = guard.load(input::chunks(body), true).await.map_err(Problem::invalid)?;
+    let loaded = guard.load(input::chunks(body)).await.map_err(Problem::invalid)?;
     let fleet = &admin.engine.fleet;
     let mut receipt = fleet.announce(&[Event::Changed], PATIENCE).await;
     receipt.recorded &= loaded.shared;

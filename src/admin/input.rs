@@ -117,11 +117,10 @@ pub fn headers<'a>(
     for (name, value) in pairs {
         let name: HeaderName =
             name.parse().map_err(|_| Problem::invalid("a header's name is not valid"))?;
-        let value: HeaderValue = value
-            .parse()
-            .map_err(|_| Problem::invalid(format!("the value of {name} is not valid")))?;
-        headers
-            .append(name, HeaderValue::from_bytes(value.as_bytes().trim_ascii()).unwrap_or(value));
+        let invalid = |_| Problem::invalid(format!("the value of {name} is not valid"));
+        let value =
+            HeaderValue::from_bytes(value.trim_matches([' ', '\t']).as_bytes()).map_err(invalid)?;
+        headers.append(name, value);
         within(headers.len(), MAX_HEADERS, "headers")?;
     }
     Ok(headers)

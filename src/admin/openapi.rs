@@ -50,12 +50,20 @@ pub fn header_table() -> Schema {
     }))
 }
 
+pub fn ids() -> Schema {
+    let number = json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX });
+    schema(
+        json!({ "type": "array", "maxItems": 1_000_000, "items": { "oneOf": [{ "type": "string" }, number] } }),
+    )
+}
+
 pub fn interval() -> Schema {
+    const WITH_UNIT: &str = "^([1-9][0-9]{2,6} ?ms|[1-9][0-9]{0,3}( ?s)?|[1-9][0-9]{0,2} ?m(in)?|(1?[1-9]|2[0-4]) ?h|1 ?d)$";
     schema(json!({
         "description": "The time between refreshes, from 100 ms to a day. A minute by default.",
         "oneOf": [
             { "type": "number", "minimum": 0.1, "maximum": 86400, "description": "Seconds." },
-            { "type": "string", "format": "duration-with-units", "examples": ["30s", "5 min"] },
+            { "type": "string", "pattern": WITH_UNIT, "examples": ["30s", "5 min"] },
         ],
     }))
 }

@@ -39,6 +39,7 @@ impl From<WarmError> for Problem {
     fn from(error: WarmError) -> Self {
         let status = match error {
             WarmError::Busy => StatusCode::TOO_MANY_REQUESTS,
+            WarmError::Ended => StatusCode::CONFLICT,
             WarmError::NoSuchJob => StatusCode::NOT_FOUND,
             WarmError::Store(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
@@ -90,6 +91,7 @@ pub async fn progress(State(admin): Shared, Name(id): Name) -> Result<Json<Progr
 /// Cancel a warm job, from any node
 #[utoipa::path(delete, path = "/v1/warm/{id}", operation_id = "cancel_warm", params(("id" = String, Path)), responses(
     (status = 200, description = "The progress at which it stopped.", body = Progress),
+    (status = 409, description = "The job has ended already.", body = Problem, content_type = "application/problem+json"),
     (status = 503, description = "The job is not on this node, and Redis is down.", body = Problem, content_type = "application/problem+json"),
 ))]
 pub async fn cancel(State(admin): Shared, Name(id): Name) -> Result<Json<Progress>, Problem> {

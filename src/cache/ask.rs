@@ -193,7 +193,11 @@ impl Ask {
     /// The headers for the origin, with the client's own range, conditions and codings.
     pub(super) fn origin_headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::with_capacity(self.headers.len() + 6);
-        let passed = self.headers.iter().filter(|(name, _)| !forwarding::is_client_view(name));
+        let is_keyed = |name| name != header::HOST && self.route.headers.keyed.contains(name);
+        // `Expect` has been met by the gateway itself.
+        let passed = self.headers.iter().filter(|&(name, _)| {
+            name != header::EXPECT && (!forwarding::is_client_view(name.as_str()) || is_keyed(name))
+        });
         for (name, value) in passed {
             headers.append(name, value.clone());
         }

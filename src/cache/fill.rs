@@ -241,6 +241,10 @@ impl Engine {
             draw: fastrand::f64(),
         };
         let terms = rules.terms(&reply, &ask.caller)?;
+        // There is a copy that this caller may not read, and an error must not replace it.
+        if *meaning == Meaning::Failure && job.search.seen.is_some() && job.search.prior.is_none() {
+            return Err(Reason::OriginError);
+        }
         if length > ask.route.max_body() as u64 {
             return Err(Reason::TooLarge);
         }
@@ -313,8 +317,7 @@ impl Engine {
             head.status = StatusCode::NOT_MODIFIED;
             conditional::reduce_to_304(&mut head.headers);
         }
-        let body =
-            if is_held || ask.method == Method::HEAD { Body::empty() } else { Body::stream(body) };
+        let body = if is_held { Body::empty() } else { Body::stream(body) };
         job.answer(Ok(Served::Answer(Answer::relayed(head, body, meaning, outcome))));
     }
 

@@ -205,8 +205,11 @@ impl Engine {
 
     async fn fly(self: &Arc<Self>, pilot: &Pilot, job: &mut Job) {
         // The last flight may have landed between this request's miss and its boarding.
-        let (latest, _) = self.look(&job.ask, self.l1.peek(job.ask.key.as_bytes()), time::now());
-        if let Some(entry) = latest.prior.filter(|entry| Some(entry.id) != job.search.seen) {
+        let (latest, standing) =
+            self.look(&job.ask, self.l1.peek(job.ask.key.as_bytes()), time::now());
+        let is_news =
+            |entry: &Arc<Entry>| standing == Standing::Fresh && Some(entry.id) != job.search.seen;
+        if let Some(entry) = latest.prior.filter(is_news) {
             return pilot.land(Landing::Entry { entry, source: Source::L1 });
         }
         if let Err(error) = self.pass_guard(job).await {

@@ -45,6 +45,15 @@ impl Failure {
 }
 
 impl Ask {
+    /// Gives true if the request should be queued with those for things known to exist.
+    async fn pass_guard(&self) -> Result<bool, Error> {
+        match self.route.guard.as_ref().filter(|_| self.is_read()) {
+            Some(guard) => Ok(guard.judge(&self.guarded_ids()).await? == Verdict::Known),
+            // A flood of junk is a flood of reads, and must not hold up writes.
+            None => Ok(!self.is_read()),
+        }
+    }
+
     /// Whether the cache has any part in this request.
     pub fn is_cacheable(&self) -> bool {
         self.is_read() && self.route.settings.cache && !forwarding::bypasses_cache(&self.headers)
@@ -147,6 +156,8 @@ impl Engine {
         })
     }
 
+    /// On a route with `wait_timeout` the call outlasts the wait, so that its slot stays taken and
+    /// the breaker learns how it ended.
     pub(super) async fn try_relay(
         self: &Arc<Self>,
         ask: &Ask,
@@ -154,11 +165,23 @@ impl Engine {
         why: Forward,
         reason: Reason,
     ) -> Result<Answer, Failure> {
-        let is_known = match ask.route.guard.as_ref().filter(|_| ask.is_read()) {
-            Some(guard) => guard.judge(&ask.guarded_ids()).await? == Verdict::Known,
-            // A flood of junk is a flood of reads, and must not hold up writes.
-            None => !ask.is_read(),
-        };
+        if ask.route.settings.wait_timeout.is_none() {
+            return self.relay_call(ask, upload, why, reason).await;
+        }
+        let (engine, ask) = (self.clone(), ask.clone());
+        let call =
+            self.tasks.spawn(async move { engine.relay_call(&ask, upload, why, reason).await });
+        call.await.unwrap_or(Err(Error::OriginBroke.into()))
+    }
+
+    async fn relay_call(
+        self: &Arc<Self>,
+        ask: &Ask,
+        upload: Option<Upload>,
+        why: Forward,
+        reason: Reason,
+    ) -> Result<Answer, Failure> {
+        let is_known = ask.pass_guard().await?;
         let (reply, _) =
             self.call(ask, ask.method.clone(), &|| ask.origin_headers(), upload, is_known).await?;
         match reply.meaning {
@@ -217,11 +240,12 @@ impl Engine {
             headers
         };
         let headers = || with_upgrade(ask.origin_headers());
-        let Reply { mut head, body, meaning, .. } =
-            match self.call(&ask, Method::GET, &headers, None, true).await {
-                Ok((reply, _)) => reply,
-                Err(error) => return Answer::error(error, Some(Forward::Request)),
-            };
+        let handshake =
+            async { self.call(&ask, Method::GET, &headers, None, ask.pass_guard().await?).await };
+        let Reply { mut head, body, meaning, .. } = match handshake.await {
+            Ok((reply, _)) => reply,
+            Err(error) => return Answer::error(error, Some(Forward::Request)),
+        };
         let outcome =
             Outcome::Uncached { why: Forward::Request, reason: Reason::Request, header: None };
         let Some(origin) = head

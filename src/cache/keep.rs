@@ -62,27 +62,18 @@ impl Engine {
     pub(super) async fn keep(&self, job: &mut Job, mut fetched: Fetched, plan: Plan) -> Conclusion {
         let (limit, status) = (job.ask.route.max_body(), fetched.reply.head.status);
         let body = &mut fetched.reply.body;
-        let deadline = Instant::now() + job.ask.route.endpoint.origin.settings.timeout;
-        let may_be_stream = body.size_hint().exact().is_none();
+        // Longer than one pause may be, so that an origin which falls silent counts as failed.
+        let deadline = Instant::now() + 2 * job.ask.route.endpoint.origin.settings.timeout;
+        let may_be_stream = body.size_hint().exact().is_none() && can_start_early(job);
+        let patience =
+            if may_be_stream { deadline.min(Instant::now() + PATIENCE) } else { deadline };
+        let mut read = timeout_at(patience, body.buffer(limit, &self.buffers)).await.ok();
         let mut tee = None;
-        let read = if !may_be_stream {
-            Some(body.buffer(limit, &self.buffers).await)
-        } else {
-            let patience = if can_start_early(job) {
-                deadline.min(Instant::now() + PATIENCE)
-            } else {
-                deadline
-            };
-            match Box::pin(timeout_at(patience, body.buffer(limit, &self.buffers))).await {
-                Ok(read) => Some(read),
-                Err(_) if patience == deadline => None,
-                Err(_) => {
-                    let pieces = tee.insert(start_early(job, &fetched));
-                    let read = self.buffer_and_send(&mut fetched.reply.body, limit, pieces);
-                    Box::pin(timeout_at(deadline, read)).await.ok()
-                }
-            }
-        };
+        if read.is_none() && patience < deadline {
+            let pieces = tee.insert(start_early(job, &fetched));
+            let sending = self.buffer_and_send(&mut fetched.reply.body, limit, pieces);
+            read = Box::pin(timeout_at(deadline, sending)).await.ok();
+        }
         let reason = match read {
             Some(Ok(Step::Complete)) => return self.commit(job, fetched, plan),
             Some(Ok(Step::NoRoom)) => Reason::BuffersFull,

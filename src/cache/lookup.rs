@@ -29,9 +29,14 @@ pub struct Search {
 }
 
 impl Search {
-    pub(super) fn varying(vary: Vary, ask: &Ask) -> Self {
+    fn varying(vary: Vary, ask: &Ask) -> Self {
         let why = if vary.names().is_empty() { Forward::UriMiss } else { Forward::VaryMiss };
         Self { variant: vary::variant(&vary, &ask.headers), vary, prior: None, seen: None, why }
+    }
+
+    /// Starts again, now that the key is known to vary on other headers.
+    pub(super) fn regroup(&mut self, vary: Vary, ask: &Ask) {
+        *self = Self { seen: self.seen, ..Self::varying(vary, ask) };
     }
 
     /// Takes note of an entry for the right variant.

@@ -88,7 +88,7 @@ impl Engine {
                         return Ok(served);
                     }
                 }
-                Landing::Varies(vary) => *search = Search::varying(vary.clone(), ask),
+                Landing::Varies(vary) => search.regroup(vary.clone(), ask),
                 Landing::Unshared(note) if note.concerns(ask) => break,
                 Landing::Failed { error, needs, reply } if ask.caller.needs >= *needs => {
                     return Err(shared_failure(ask, search.why, *error, reply.as_ref()));
@@ -111,7 +111,7 @@ impl Engine {
         let (envelope, now) = (&entry.envelope, time::now());
         let why = search.why;
         if envelope.vary != search.vary {
-            *search = Search::varying(envelope.vary.clone(), ask);
+            search.regroup(envelope.vary.clone(), ask);
         }
         if envelope.variant != search.variant {
             return None;
@@ -185,6 +185,11 @@ impl Engine {
                 engine.take_note(&job, &conclusion);
             }
         });
+        if ask.route.settings.wait_timeout.is_some() {
+            // The wait may be given up, and the fetch must then go on.
+            self.tasks.spawn(fill);
+            return own.await.unwrap_or(Err(Error::OriginBroke.into()));
+        }
         tokio::select! {
             biased;
             () = &mut fill => own.try_recv().unwrap_or(Err(Error::OriginBroke.into())),

@@ -79,8 +79,6 @@ pub(super) fn from_entry(
         conditional::reduce_to_304(&mut headers);
     } else if let Some(range) = range.filter(|_| validators().allow_range_for(request)) {
         status = cut_to_range(range, &mut headers, &mut body);
-    } else if ask.method == Method::HEAD && status != StatusCode::NO_CONTENT {
-        headers.insert(header::CONTENT_LENGTH, std::mem::take(&mut body).len().into());
     }
     let mut response = Response::new(Body::Whole(body));
     (*response.status_mut(), *response.headers_mut()) = (status, headers);

@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::ask::Purpose;
 use super::entry::{Entry, Placing};
 use super::fill::{Conclusion, Job};
 use super::flight::{Landing, Source, known_tags};
@@ -93,12 +94,22 @@ impl Engine {
                     job.id = lease.token;
                     return Turn::Ours(Some(lease));
                 }
-                Ok(Acquired::Varies(Some(vary))) => return Turn::Landed(Landing::Varies(vary)),
-                Ok(Acquired::Varies(None) | Acquired::Vacant) => heed_vary = false,
+                // A refresh has no waiter to regroup, so it must go on by itself.
+                Ok(Acquired::Varies(Some(vary))) if ask.purpose != Purpose::Refresh => {
+                    return Turn::Landed(Landing::Varies(vary));
+                }
+                Ok(Acquired::Varies(_) | Acquired::Vacant) => heed_vary = false,
                 Ok(Acquired::Found(stored)) => {
                     seen = Some(stored.id);
-                    if let Some(entry) = self.adopt(&ask, &job.search, stored, job.began.tick).await
-                    {
+                    let adopted = self.adopt(&ask, &job.search, stored, job.began.tick).await;
+                    // This node may have fetched a later copy while it could not commit.
+                    let is_news = |entry: &Arc<Entry>| {
+                        job.search
+                            .prior
+                            .as_ref()
+                            .is_none_or(|prior| prior.arrived() <= entry.arrived())
+                    };
+                    if let Some(entry) = adopted.filter(is_news) {
                         self.notes.clear_for(&entry, &ask, job.search.variant);
                         let source = if waiting.is_some() { Source::OtherNode } else { Source::L2 };
                         return Turn::Landed(Landing::Entry { entry, source });
@@ -219,7 +230,7 @@ impl Engine {
             let attempt =
                 Attempt { vary: Some(&search.vary), seen: None, steal: None, claim: None };
             match redis.acquire(&redis.lease_for(ask.address(search.variant)), attempt).await {
-                Ok(Acquired::Varies(Some(vary))) => *search = Search::varying(vary, ask),
+                Ok(Acquired::Varies(Some(vary))) => search.regroup(vary, ask),
                 Ok(Acquired::Found(stored)) => {
                     return Peek { entry: self.adopt(ask, search, stored, tick).await, note: None };
                 }

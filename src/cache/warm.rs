@@ -67,6 +67,8 @@ pub enum WarmError {
     Busy,
     #[error("there is no warm job with this id")]
     NoSuchJob,
+    #[error("the job has ended already")]
+    Ended,
     #[error("the job is not on this node, and {0}")]
     Store(#[from] StoreError),
 }
@@ -274,6 +276,9 @@ impl Engine {
     /// Gives the job's progress once it has stopped, or as it stands if its node is slow to hear.
     pub async fn cancel_warm(&self, id: &str) -> Result<Progress, WarmError> {
         let mut progress = self.warm_progress(id).await?;
+        if matches!(progress.state, WarmState::Done | WarmState::Interrupted) {
+            return Err(WarmError::Ended);
+        }
         match self.warm_jobs.find(id) {
             Some(job) => job.cancel.cancel(),
             None => {

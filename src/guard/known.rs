@@ -34,7 +34,17 @@ struct Additions {
     building: Weak<Filter>,
 }
 
+impl Additions {
+    fn since(&self, time: Millis) -> Vec<u64> {
+        self.recent.iter().filter(|(at, _)| *at >= time).map(|&(_, id)| id).collect()
+    }
+}
+
 impl Known {
+    pub fn added_since(&self, time: Millis) -> Vec<u64> {
+        self.additions.lock().since(time)
+    }
+
     pub fn add(&self, ids: &[u64], now: Millis) {
         let mut additions = self.additions.lock();
         for filter in [self.filter.load_full(), additions.building.upgrade()].into_iter().flatten()
@@ -58,9 +68,7 @@ impl Known {
         if self.version() >= filter.meta.version {
             return Vec::new();
         }
-        let begun = filter.meta.version / 1000;
-        let since = additions.recent.iter().filter(|(at, _)| *at >= begun);
-        let ids: Vec<u64> = since.map(|&(_, id)| id).collect();
+        let ids = additions.since(filter.meta.version / 1000);
         ids.iter().for_each(|&id| filter.insert(id));
         self.filter.store(Some(filter));
         ids

@@ -18,6 +18,11 @@ use crate::policy::lines;
 const TURN: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 
+/// Text with an id on each line.
+pub trait List: Stream<Item = std::io::Result<Bytes>> + Send + Unpin + 'static {}
+
+impl<S: Stream<Item = std::io::Result<Bytes>> + Send + Unpin + 'static> List for S {}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Loaded {
     pub ids: u64,
@@ -28,19 +33,26 @@ pub struct Loaded {
 
 impl Guard {
     /// Replaces the filter with one of `list`'s ids. A list that breaks off changes nothing.
-    pub async fn load(
+    pub async fn load(&self, list: impl List) -> Result<Loaded, String> {
+        self.rebuild(async { Ok(list) }, true).await
+    }
+
+    /// The list is asked for only once the new filter is collecting the ids that are added, since
+    /// it may have been drawn up before its first byte arrives.
+    async fn rebuild(
         &self,
-        list: impl Stream<Item = std::io::Result<Bytes>> + Send + Unpin + 'static,
+        list: impl Future<Output = Result<impl List, String>>,
         may_be_empty: bool,
     ) -> Result<Loaded, String> {
+        let begun = self.store.unix_now();
         let _loading = self.known.loading.lock().await;
-        let version =
-            (self.store.unix_now() * 1000 + fastrand::i64(0..1000)).max(self.known.version() + 1);
+        let version = (begun * 1000 + fastrand::i64(0..1000)).max(self.known.version() + 1);
         let (capacity, rate) = (self.settings.capacity, self.settings.false_positive_rate.0);
         let filter = Arc::new(Filter::sized_for(capacity, rate, version));
         self.known.start_building(&filter);
 
-        let text = BufReader::with_capacity(64 * 1024, SyncIoBridge::new(StreamReader::new(list)));
+        let text =
+            BufReader::with_capacity(64 * 1024, SyncIoBridge::new(StreamReader::new(list.await?)));
         let building = filter.clone();
         let build = move || {
             let mut ids = 0;
@@ -81,10 +93,11 @@ impl Guard {
             if self.sync().await.is_ok() && !self.is_due() {
                 continue;
             }
-            let reload = async {
+            let list = async {
                 let body = self.origin.download(source).await.map_err(|error| error.to_string())?;
-                self.load(body.into_data_stream().map_err(std::io::Error::other), false).await
+                Ok(body.into_data_stream().map_err(std::io::Error::other))
             };
+            let reload = self.rebuild(list, false);
             let keep_turn = async {
                 loop {
                     tokio::time::sleep(TURN / 4).await;

@@ -98,9 +98,12 @@ impl Guard {
             redis.download_filter(&self.route, ours.meta, merge).await?;
         }
         if redis_lacks {
+            let started = self.store.unix_now();
             redis.upload_filter(&self.route, ours.meta, |range| ours.bytes(range)).await?;
-            // Ids that came during the upload may have missed their piece.
-            self.known.diverged.store(true, Relaxed);
+            if theirs != Some(ours.meta) {
+                // Ids that came during the upload may have missed their piece, and had no other way in.
+                self.share(&self.known.added_since(started)).await;
+            }
         }
         Ok(())
     }

@@ -20,7 +20,8 @@ struct State {
     /// Rises at each opening and closing, so that older calls' results can be told apart.
     era: u64,
     open_until: Option<Millis>,
-    probing: bool,
+    /// A probe that is held up, by a slow upload say, makes way for another at this time.
+    probe_until: Option<Millis>,
     calls: u64,
     /// The failures in the window: the number of each call, and its key.
     failures: VecDeque<(u64, u64)>,
@@ -28,6 +29,7 @@ struct State {
 
 pub struct Breaker {
     settings: config::Breaker,
+    probe_time: Millis,
     state: Mutex<State>,
 }
 
@@ -39,8 +41,8 @@ pub struct Ticket<'a> {
 }
 
 impl Breaker {
-    pub fn new(settings: config::Breaker) -> Self {
-        Self { settings, state: Mutex::default() }
+    pub fn new(settings: config::Breaker, probe_time: Millis) -> Self {
+        Self { settings, probe_time, state: Mutex::default() }
     }
 
     pub fn state(&self, now: Millis) -> BreakerState {
@@ -54,12 +56,12 @@ impl Breaker {
     pub fn admit(&self, now: Millis) -> Result<Ticket<'_>, Error> {
         let mut state = self.state.lock();
         if let Some(until) = state.open_until {
-            if now < until || state.probing {
+            if now < until.max(state.probe_until.unwrap_or(until)) {
                 return Err(Error::BreakerOpen { retry_after: time::retry_seconds(until - now) });
             }
-            state.probing = true;
+            state.probe_until = Some(now + self.probe_time);
         }
-        Ok(Ticket { breaker: self, era: state.era, is_probe: state.probing })
+        Ok(Ticket { breaker: self, era: state.era, is_probe: state.open_until.is_some() })
     }
 }
 
@@ -100,7 +102,9 @@ impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         if self.is_probe {
             let mut state = self.breaker.state.lock();
-            state.probing &= state.era != self.era;
+            if state.era == self.era {
+                state.probe_until = None;
+            }
         }
     }
 }
@@ -111,7 +115,10 @@ mod tests {
     use proptest::prelude::*;
 
     fn breaker() -> Breaker {
-        Breaker::new(config::Breaker { failures: 3, window: 5, open_for: time::duration(100) })
+        Breaker::new(
+            config::Breaker { failures: 3, window: 5, open_for: time::duration(100) },
+            1000,
+        )
     }
 
     fn call(breaker: &Breaker, key: u64, failed: bool) -> Option<BreakerState> {
@@ -143,17 +150,18 @@ mod tests {
     }
 
     #[test]
-    fn an_abandoned_probe_makes_way_for_another() {
+    fn an_abandoned_or_endless_probe_makes_way_for_another() {
         let breaker = opened();
         drop(breaker.admit(100).unwrap());
-        assert!(breaker.admit(100).is_ok());
+        let _endless = breaker.admit(100).unwrap();
+        assert!(breaker.admit(1099).is_err() && breaker.admit(1100).is_ok());
     }
 
     #[test]
     fn calls_begun_before_it_opened_count_for_nothing() {
         let breaker = breaker();
         let [late, queued] = [(); 2].map(|()| breaker.admit(0).unwrap());
-        [1, 2, 3].map(|key| call(&breaker, key, true));
+        (1..=3).for_each(|key| _ = call(&breaker, key, true));
         assert!(queued.confirm(1).is_err());
         assert_eq!(late.record(9, false, 150), None);
         assert_eq!(breaker.state(150), BreakerState::HalfOpen);

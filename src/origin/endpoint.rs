@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
+use percent_encoding::percent_decode;
 
 use super::breaker::{Breaker, BreakerState, Ticket};
 use super::limits::Permit;
 use super::{Buffers, Origin, OriginBody, Priority, Step, Upload};
-use crate::config;
+use crate::config::{self, Secret};
 use crate::model::time::{self, Millis};
 use crate::model::{Error, Meaning, mark};
 use crate::policy::classify::Classifier;
@@ -18,6 +19,9 @@ use crate::policy::{fields, forwarding, storage};
 
 /// Larger bodies are classified off the request threads.
 const CLASSIFIED_INLINE: usize = 16 * 1024;
+
+/// A shorter value in `set_query` is a setting such as `json`, which any header might hold.
+const LEAST_SECRET: usize = 10;
 
 pub struct Call<'a> {
     pub method: Method,
@@ -62,7 +66,12 @@ impl Endpoint {
         Self {
             route: route.name.clone(),
             breaker: kept.map_or_else(
-                || Arc::new(Breaker::new(origin.settings.breaker)),
+                || {
+                    Arc::new(Breaker::new(
+                        origin.settings.breaker,
+                        time::millis(origin.settings.timeout),
+                    ))
+                },
                 |old| old.breaker.clone(),
             ),
             strip_prefix: route.strip_prefix.clone().unwrap_or_default(),
@@ -153,6 +162,7 @@ impl Endpoint {
         let (mut head, body) = response?.into_parts();
         forwarding::clean_response(&mut head.headers, head.version);
         self.rewrite_links(&mut head.headers, mapping);
+        self.drop_echoes(&mut head.headers);
         self.heed_retry_after(&head, member, call.in_own_name, arrived);
         let is_stream = head.status == StatusCode::SWITCHING_PROTOCOLS
             || fields::is_event_stream(&head.headers);
@@ -163,8 +173,16 @@ impl Endpoint {
         }
         let mut body = OriginBody::new(body, Some(permit), idle_timeout);
         let meaning = match &self.classifier {
-            Some(classifier) if head.status == StatusCode::OK && !is_stream => {
-                Box::pin(self.classify(classifier, &head.headers, &mut body)).await?
+            Some(classifier)
+                if head.status == StatusCode::OK
+                    && !is_stream
+                    && !fields::is_json_stream(&head.headers) =>
+            {
+                let judged = tokio::time::timeout(
+                    2 * idle_timeout,
+                    self.classify(classifier, &head.headers, &mut body),
+                );
+                Box::pin(judged).await.map_err(|_| Error::OriginTimeout)??
             }
             _ => storage::meaning(head.status),
         };
@@ -187,6 +205,25 @@ impl Endpoint {
                 *value =
                     HeaderValue::try_from(text).unwrap_or_else(|_| HeaderValue::from_static(""));
             }
+        }
+    }
+
+    /// For a secret that the origin has echoed in a form that cannot be cut out, such as a URL
+    /// inside a URL.
+    fn drop_echoes(&self, response: &mut HeaderMap) {
+        let secrets = self.origin.settings.set_query.values().map(Secret::expose);
+        for secret in secrets.filter(|secret| secret.len() >= LEAST_SECRET) {
+            let echoes = |value: &HeaderValue| {
+                let once = percent_decode(value.as_bytes()).decode_utf8_lossy();
+                once.contains(secret)
+                    || percent_decode(once.as_bytes()).decode_utf8_lossy().contains(secret)
+            };
+            let names: Vec<_> = response
+                .iter()
+                .filter(|(_, value)| echoes(value))
+                .map(|(name, _)| name.clone())
+                .collect();
+            fields::remove_where(response, |name| names.contains(name));
         }
     }
 

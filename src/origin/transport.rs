@@ -135,6 +135,9 @@ impl Origin {
                     .insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
             }
             *request.body_mut() = Some(reqwest::Body::wrap(upload.clone()));
+        } else if let Some(length) = request.headers_mut().get_mut(header::CONTENT_LENGTH) {
+            // A length with no body behind it would have the origin read on into the next request.
+            *length = HeaderValue::from_static("0");
         }
         let (sent, timeout) = (Instant::now(), self.settings.timeout);
         let mut pending = std::pin::pin!(self.client.execute(request));

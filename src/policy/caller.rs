@@ -107,14 +107,13 @@ fn is_harmless(name: &str) -> bool {
         | "x-request-id" | "x-correlation-id" | "x-amzn-trace-id" | "x-cloud-trace-context"
         | "sentry-trace" | "uber-trace-id" | "newrelic" | "x-ot-span-context" | "x-request-start"
         // Load balancers and CDNs.
-        | "forwarded" | "x-forwarded-for" | "x-forwarded-host" | "x-forwarded-proto"
-        | "x-forwarded-port" | "x-forwarded-scheme" | "x-forwarded-server" | "x-forwarded-ssl"
-        | "x-original-forwarded-for" | "x-real-ip" | "x-scheme" | "true-client-ip" | "cdn-loop"
+        | "x-forwarded-for" | "x-original-forwarded-for" | "x-real-ip" | "true-client-ip" | "cdn-loop"
         | "cf-connecting-ip" | "cf-ipcountry" | "cf-ray" | "cf-visitor" | "x-amz-cf-id"
         | "x-azure-ref" | "x-varnish" | "x-kong-request-id" | "x-envoy-attempt-count"
         | "x-envoy-decorator-operation" | "x-envoy-expected-rq-timeout-ms"
         | "x-envoy-external-address" | "x-envoy-internal"
     ) || ["sec-", "x-b3-", "x-datadog-"].iter().any(|prefix| name.starts_with(prefix))
+        || super::forwarding::is_client_view(name)
 }
 
 #[cfg(test)]

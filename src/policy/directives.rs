@@ -35,7 +35,17 @@ enum Argument<'a> {
 
 impl Directives {
     pub fn of(response: &HeaderMap) -> Self {
-        Self::from_cdn_field(response).unwrap_or_else(|| Self::from_cache_control(response))
+        let Some(mut targeted) = Self::from_cdn_field(response) else {
+            return Self::from_cache_control(response);
+        };
+        if targeted.max_age.or(targeted.s_maxage).is_none() {
+            // It grants nothing, so it must not clear the way for a route's `ttl` either.
+            let general = Self::from_cache_control(response);
+            targeted.private |= general.private;
+            targeted.no_store |= general.no_store;
+            targeted.no_cache |= general.no_cache;
+        }
+        targeted
     }
 
     fn from_cache_control(response: &HeaderMap) -> Self {

@@ -83,9 +83,22 @@ pub fn is_media_type(value: &[u8], expected: &str) -> bool {
     split_pair(value, b';').0.eq_ignore_ascii_case(expected.as_bytes())
 }
 
-pub fn is_event_stream(response: &HeaderMap) -> bool {
+fn has_content_type(response: &HeaderMap, types: &[&str]) -> bool {
     let content_type = response.get(header::CONTENT_TYPE);
-    content_type.is_some_and(|value| is_media_type(value.as_bytes(), "text/event-stream"))
+    content_type
+        .is_some_and(|value| types.iter().any(|expected| is_media_type(value.as_bytes(), expected)))
+}
+
+pub fn is_event_stream(response: &HeaderMap) -> bool {
+    has_content_type(response, &["text/event-stream"])
+}
+
+/// Whether the body is a run of JSON documents, and not one.
+pub fn is_json_stream(response: &HeaderMap) -> bool {
+    has_content_type(
+        response,
+        &["application/x-ndjson", "application/jsonl", "application/json-seq"],
+    )
 }
 
 pub fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> bool) {

@@ -47,10 +47,13 @@ fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
 
 /// Leaves only what may reach the origin, so that the key is made from what the origin sees.
 pub fn clean_request(request: &mut HeaderMap, from_trusted_proxy: bool) {
-    // Some servers read `_` as `-`, so that spelling is just as much a claim about the client.
+    let is_claim =
+        |name: &str| name.starts_with("x-forwarded-") || matches!(name, "forwarded" | "x-real-ip");
     strip(request, |name| {
-        let is_claim = name.starts_with("x-forwarded-") || name.starts_with("x_forwarded_");
-        !from_trusted_proxy && (is_claim || matches!(name, "forwarded" | "x-real-ip"))
+        // Some servers read `_` as `-`, which would let these slip past every rule about them.
+        let alias = (name.starts_with('x') && name.contains('_')).then(|| name.replace('_', "-"));
+        alias.is_some_and(|alias| is_claim(&alias) || is_override(&alias))
+            || !from_trusted_proxy && is_claim(name)
     });
 }
 
@@ -59,14 +62,29 @@ pub fn clean_response(response: &mut HeaderMap, version: Version) {
     response.append(header::VIA, via(version));
 }
 
-/// Whether a header describes the address that the client used. None of that is in the key, so it
-/// must not shape the response. `Expect` has been met by the gateway itself.
-#[rustfmt::skip]
-pub fn is_client_view(name: &HeaderName) -> bool {
-    matches!(name.as_str(),
-        "host" | "forwarded" | "x-forwarded-host" | "x-forwarded-proto" | "x-forwarded-port"
-        | "x-forwarded-scheme" | "x-forwarded-server" | "x-forwarded-ssl" | "x-scheme" | "expect"
+/// Whether a header describes the address that the client used. Unless it is in the key, it must
+/// not shape the response.
+pub fn is_client_view(name: &str) -> bool {
+    let part = name.strip_prefix("x-forwarded-").unwrap_or_default();
+    matches!(name, "host" | "forwarded" | "x-scheme")
+        || matches!(part, "host" | "server" | "port" | "proto" | "protocol" | "scheme" | "ssl")
+        || matches!(part, "prefix" | "path" | "uri" | "url")
+}
+
+/// Frameworks act on these, so the response may be that of another method or URL.
+fn is_override(name: &str) -> bool {
+    matches!(
+        name,
+        "x-http-method-override"
+            | "x-http-method"
+            | "x-method-override"
+            | "x-original-url"
+            | "x-rewrite-url"
     )
+}
+
+pub fn has_override(request: &HeaderMap) -> bool {
+    request.keys().any(|name| is_override(name.as_str()))
 }
 
 pub fn via(version: Version) -> HeaderValue {
@@ -98,14 +116,8 @@ pub fn bypasses_cache(request: &HeaderMap) -> bool {
     request.iter().any(|(name, value)| match name.as_str() {
         // Only the origin may judge these (RFC 9111 §4.3.2).
         "if-match" | "if-unmodified-since" => true,
-        // Frameworks act on these, so the response may be that of another method or URL.
-        "x-http-method-override"
-        | "x-http-method"
-        | "x-method-override"
-        | "x-original-url"
-        | "x-rewrite-url" => true,
         "accept" => fields::is_media_type(value.as_bytes(), "text/event-stream"),
-        _ => false,
+        name => is_override(name),
     })
 }
 
@@ -189,7 +201,11 @@ mod tests {
     fn only_a_trusted_proxy_may_describe_the_client() {
         let lines = ["forwarded: for=a", "x-forwarded-user: b", "x_forwarded_host: c"];
         assert!(left(&lines, false).is_empty());
-        assert_eq!(left(&lines, true).len(), 3);
+        assert_eq!(left(&lines, true), ["forwarded", "x-forwarded-user"]);
+        assert_eq!(
+            left(&["x-forwarded_host: a", "x_original_url: /b", "x_own: c"], true),
+            ["x_own"]
+        );
     }
 
     #[test]

@@ -130,12 +130,14 @@ impl Rules {
         if !ever_fresh && lifetime.keep <= age.corrected {
             return Err(Reason::Expired);
         }
+        // The origin may have limited who shares it, in a header that the route disregards.
+        let ignores_limits = self.ignores(Ignorable::CacheControl) || self.ignores(Ignorable::Vary);
         let overrides_a_refusal = own.is_some() && stated == Some(0);
         Ok(Terms {
             age_on_arrival: age.corrected,
             lifetime,
             audience: match stated {
-                Some(_) if !overrides_a_refusal => stated_audience(directives),
+                Some(_) if !overrides_a_refusal && !ignores_limits => stated_audience(directives),
                 _ => Audience::Plain,
             },
             meaning: reply.meaning,

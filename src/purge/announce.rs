@@ -50,14 +50,16 @@ impl Fleet {
     }
 
     async fn announce_record(&self, events: &[Event], patience: Duration) -> Receipt {
-        let started = Instant::now();
+        let (started, epoch) = (Instant::now(), self.marks.now().stamp.epoch);
         let receipt = match self.store.configured() {
             None => {
                 self.apply_here(events);
                 Receipt { recorded: true, nodes: 1, acknowledged: 1 }
             }
             Some(redis) => match timeout_at(started + patience, self.record(redis, events)).await {
-                Ok(Ok(mailbox)) => self.collect(mailbox, events, Instant::now() + patience).await,
+                Ok(Ok(mailbox)) => {
+                    self.collect(mailbox, events, epoch, Instant::now() + patience).await
+                }
                 _ => {
                     self.apply_here(events);
                     self.outbox.lock().add_unsent(events.iter().copied());
@@ -107,7 +109,13 @@ impl Fleet {
         Ok(true)
     }
 
-    async fn collect(&self, mut mailbox: Mailbox, events: &[Event], deadline: Instant) -> Receipt {
+    async fn collect(
+        &self,
+        mut mailbox: Mailbox,
+        events: &[Event],
+        epoch: u64,
+        deadline: Instant,
+    ) -> Receipt {
         let nodes = self.nodes();
         let mut applied = HashSet::new();
         let awaited =
@@ -121,7 +129,12 @@ impl Fleet {
         }
         let acknowledged = nodes.iter().filter(|node| applied.contains(&node.id)).count();
         if acknowledged < nodes.len() {
-            self.outbox.lock().add_unacknowledged(events, time::now(), self.trust.span());
+            let mut outbox = self.outbox.lock();
+            outbox.add_unacknowledged(events, time::now());
+            // The log may have been lost during the wait, and the others resent without these.
+            if self.marks.now().stamp.epoch != epoch {
+                outbox.add_unsent(events.iter().copied());
+            }
         }
         Receipt { recorded: true, nodes: nodes.len(), acknowledged }
     }

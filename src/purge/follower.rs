@@ -66,11 +66,13 @@ impl Fleet {
         let _ = redis.leave().await;
     }
 
-    /// Returns once this node has applied the whole log, and the log has all of this node's events.
+    /// Returns once this node has applied the whole log, and has sent what was unsent.
     pub(super) async fn catch_up(&self, redis: &Redis) -> Result<(), StoreError> {
         let state = &mut *self.follower.lock().await;
         let incarnation = redis.incarnation();
         let mut lapsed = !redis.is_online() || incarnation != state.incarnation;
+        // Only what is unsent by now, or steady writes would keep this node offline for good.
+        let mut batches = self.unsent().div_ceil(MAX_EVENTS);
         loop {
             let asked = time::now();
             let followed = redis.follow(state.cursor, self.trust.span()).await?;
@@ -78,10 +80,15 @@ impl Fleet {
             self.members.lock().update(&followed.members, time::now(), self.trust.span());
             if !followed.continues {
                 self.restart(state, followed.records.first().ok_or(StoreError::Garbled)?);
-                lapsed = true;
+                (lapsed, batches) = (true, self.unsent().div_ceil(MAX_EVENTS));
             }
             self.apply(redis, state, followed.records);
-            if state.cursor.stamp.position < followed.head || self.resend(redis).await? {
+            if state.cursor.stamp.position < followed.head {
+                continue;
+            }
+            if batches > 0 {
+                batches -= 1;
+                self.resend(redis).await?;
                 continue;
             }
             self.trust.confirm(asked);
@@ -93,6 +100,7 @@ impl Fleet {
             end_generations(redis, &recent).await?;
             state.incarnation = incarnation;
         }
+        self.outbox.lock().expire(time::now(), self.trust.span());
         let settled = time::now() - REPLICATION_LAG;
         while state.recent.pop_front_if(|(at, _)| *at < settled).is_some() {}
 
@@ -113,13 +121,15 @@ impl Fleet {
         if known.epoch != epoch && known.epoch != 0 {
             tracing::warn!("Redis lost purges; keeping L1 and distrusting what L2 held");
             self.trust.log_was_lost(now);
-            self.outbox.lock().resend_unacknowledged(now, self.trust.span());
         }
         let position = position.saturating_sub(first.events.len().max(1) as u64);
         if position > 0 && known.epoch != 0 {
             tracing::warn!("this node missed purges that the log no longer holds; emptying L1");
         }
         self.marks.restart(Stamp { epoch, position }, first.wide_before);
+        if known.epoch != epoch {
+            self.outbox.lock().resend_unacknowledged();
+        }
     }
 
     fn apply(&self, redis: &Redis, state: &mut State, records: Vec<Record>) {
@@ -146,17 +156,16 @@ impl Fleet {
         }
     }
 
-    /// Gives true if there was anything to send.
-    async fn resend(&self, redis: &Redis) -> Result<bool, StoreError> {
+    async fn resend(&self, redis: &Redis) -> Result<(), StoreError> {
         let events = self.outbox.lock().take_unsent(MAX_EVENTS);
         if events.is_empty() {
-            return Ok(false);
+            return Ok(());
         }
         let mut sending = Sending(self, events);
         if self.append(redis, random(), &sending.1).await? {
             let sent = std::mem::take(&mut sending.1);
-            self.outbox.lock().add_unacknowledged(&sent, time::now(), self.trust.span());
+            self.outbox.lock().add_unacknowledged(&sent, time::now());
         }
-        Ok(true)
+        Ok(())
     }
 }

@@ -157,8 +157,8 @@ impl Marks {
             position.anchors.push_back((stamp.position, tick));
         }
         if position.anchors.len() > MAX_ANCHORS {
-            position.anchors.pop_front();
-            position.trusted_from = position.anchors[0].0;
+            // The anchor before it then stands in, and gives earlier ticks, which is safe.
+            position.anchors.remove(1);
         }
         position.stamp = stamp;
         self.write(tick, events);

@@ -1,21 +1,30 @@
 //! Events that other nodes may not have, kept until they can be sent or sent again.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 
-use crate::model::time::Millis;
+use crate::model::time::{Millis, SECOND};
 use crate::model::{Event, Target};
 
-/// Beyond this, one purge of everything stands for them all.
-const CAPACITY: usize = 100_000;
-
-const EVERYTHING: [Event; 2] =
-    [Event::Purge { target: Target::everything(), soft: false }, Event::Changed];
+/// Beyond this, one purge of everything stands for all the purges.
+const CAPACITY: usize = 200_000;
+const EVERYTHING: Event = Event::Purge { target: Target::everything(), soft: false };
 
 #[derive(Default)]
 pub struct Outbox {
     unsent: HashSet<Event>,
-    /// In the log, but not acknowledged by every node. Resent only if the log is lost.
-    unacknowledged: VecDeque<(Millis, Event)>,
+    /// In the log but not acknowledged by every node, and since when. Resent if the log is lost.
+    unacknowledged: HashMap<Event, Millis>,
+    next_expiry: Millis,
+}
+
+/// Chooses the events that outlast an overflow. It leaves at least half the room free.
+fn survivors() -> impl FnMut(&Event) -> bool {
+    let mut kept = 0;
+    move |event| {
+        let is_purge = matches!(event, Event::Purge { .. });
+        kept += usize::from(!is_purge);
+        !is_purge && kept <= CAPACITY / 2
+    }
 }
 
 impl Outbox {
@@ -24,13 +33,10 @@ impl Outbox {
     }
 
     pub fn add_unsent(&mut self, events: impl IntoIterator<Item = Event>) {
-        if self.unsent.contains(&EVERYTHING[0]) {
-            // Guards are reconciled after any outage, so this covers their events too.
-            return;
-        }
         self.unsent.extend(events);
         if self.unsent.len() > CAPACITY {
-            self.unsent = EVERYTHING.into();
+            self.unsent.retain(survivors());
+            self.unsent.insert(EVERYTHING);
         }
     }
 
@@ -39,18 +45,28 @@ impl Outbox {
         self.unsent.extract_if(|_| true).take(limit).collect()
     }
 
-    /// After `remembered`, a node that missed them no longer trusts its L1 anyway.
-    pub fn add_unacknowledged(&mut self, events: &[Event], now: Millis, remembered: Millis) {
-        while self.unacknowledged.pop_front_if(|(at, _)| now - *at > remembered).is_some() {}
-        self.unacknowledged.extend(events.iter().map(|&event| (now, event)));
+    pub fn add_unacknowledged(&mut self, events: &[Event], now: Millis) {
+        self.unacknowledged.extend(events.iter().map(|&event| (event, now)));
         if self.unacknowledged.len() > CAPACITY {
-            self.unacknowledged = EVERYTHING.map(|event| (now, event)).into();
+            let mut survives = survivors();
+            self.unacknowledged.retain(|event, _| survives(event));
+            self.unacknowledged.insert(EVERYTHING, now);
         }
     }
 
-    pub fn resend_unacknowledged(&mut self, now: Millis, remembered: Millis) {
-        let recent = std::mem::take(&mut self.unacknowledged).into_iter();
-        self.add_unsent(recent.filter(|(at, _)| now - at <= remembered).map(|(_, event)| event));
+    /// After `remembered`, a node that missed an event no longer trusts its L1 anyway.
+    pub fn expire(&mut self, now: Millis, remembered: Millis) {
+        if now >= self.next_expiry {
+            self.next_expiry = now + 5 * SECOND;
+            self.unacknowledged.retain(|_, at| now - *at <= remembered);
+            self.unacknowledged.shrink_to_fit();
+            self.unsent.shrink_to_fit();
+        }
+    }
+
+    pub fn resend_unacknowledged(&mut self) {
+        let events = std::mem::take(&mut self.unacknowledged);
+        self.add_unsent(events.into_keys());
     }
 }
 
@@ -59,12 +75,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_overflow_becomes_a_purge_of_everything() {
+    fn an_overflow_becomes_a_purge_of_everything_and_keeps_learned_ids() {
         let mut outbox = Outbox::default();
         let purge = |n: usize| Event::Purge { target: Target::Wide(n as u64 + 1), soft: false };
+        let learned = Event::Learn { guard: 1, id: 2 };
         outbox.add_unsent((0..CAPACITY).map(purge));
         assert_eq!(outbox.unsent_count(), CAPACITY);
-        outbox.add_unsent([purge(CAPACITY)]);
-        assert_eq!(HashSet::from_iter(outbox.take_unsent(10)), HashSet::from(EVERYTHING));
+        outbox.add_unsent([learned]);
+        assert_eq!(
+            HashSet::from_iter(outbox.take_unsent(10)),
+            HashSet::from([EVERYTHING, learned])
+        );
     }
 }

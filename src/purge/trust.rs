@@ -8,10 +8,15 @@ pub struct Trust {
     span: Millis,
     /// When this node was last known to have every purge.
     contact: AtomicI64,
-    /// When Redis was last found to have lost its log, and the last contact before that. Purges
-    /// lost with the log are resent, but only by nodes that are still running.
-    lost_at: AtomicI64,
-    contact_before_loss: AtomicI64,
+    /// The last two times that Redis was found to have lost its log, the earlier first. Purges lost
+    /// with it are resent only by nodes that are still running, so later contact proves nothing
+    /// about the entries from before.
+    losses: [Loss; 2],
+}
+
+struct Loss {
+    at: AtomicI64,
+    last_contact: AtomicI64,
 }
 
 impl Trust {
@@ -20,8 +25,7 @@ impl Trust {
         Self {
             span,
             contact: AtomicI64::new(if alone { -LONG_AGO } else { LONG_AGO }),
-            lost_at: LONG_AGO.into(),
-            contact_before_loss: LONG_AGO.into(),
+            losses: [(); 2].map(|()| Loss { at: LONG_AGO.into(), last_contact: LONG_AGO.into() }),
         }
     }
 
@@ -38,18 +42,21 @@ impl Trust {
     }
 
     pub(super) fn log_was_lost(&self, now: Millis) {
-        // Entries may still be under the shadow of an earlier loss, which must not be lifted.
-        if now - self.lost_at.load(Relaxed) > 2 * self.span {
-            self.contact_before_loss.store(self.contact.load(Relaxed), Relaxed);
+        let [earlier, latest] = &self.losses;
+        // Entries may still be under the shadow of the loss that is dropped, which must not lift.
+        if now - earlier.at.load(Relaxed) > 2 * self.span {
+            earlier.last_contact.store(latest.last_contact.load(Relaxed), Relaxed);
         }
-        self.lost_at.store(now, Relaxed);
+        earlier.at.store(latest.at.load(Relaxed), Relaxed);
+        latest.last_contact.store(self.contact.load(Relaxed), Relaxed);
+        latest.at.store(now, Relaxed);
     }
 
     /// Whether an entry that this node got at `obtained` may still be used. `draw` spreads the
     /// ends over the last quarter of the span, so that they are no avalanche.
     pub fn covers(&self, obtained: Millis, draw: u8, now: Millis) -> bool {
-        let shadowed = obtained < self.lost_at.load(Relaxed);
-        let contact = if shadowed { &self.contact_before_loss } else { &self.contact };
+        let loss = self.losses.iter().find(|loss| obtained < loss.at.load(Relaxed));
+        let contact = loss.map_or(&self.contact, |loss| &loss.last_contact);
         now - contact.load(Relaxed).max(obtained)
             < self.span - self.span * Millis::from(draw) / 1024
     }
@@ -77,5 +84,8 @@ mod tests {
         trust.confirm(1400);
         assert!(trust.covers(0, 0, 1499) && !trust.covers(0, 0, 1500));
         assert!(trust.covers(700, 0, 2000));
+        trust.confirm(2000);
+        trust.log_was_lost(2100);
+        assert!(trust.covers(700, 0, 2999) && !trust.covers(0, 0, 2100));
     }
 }

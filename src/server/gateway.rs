@@ -73,6 +73,7 @@ pub struct Gateway {
 /// What is still to be done for a request once it has an answer.
 struct Finishing {
     started: Instant,
+    is_head: bool,
     cors: Option<Box<HeaderMap>>,
     observed: Option<Box<Observed>>,
 }
@@ -80,6 +81,9 @@ struct Finishing {
 impl Finishing {
     fn finish(self, answer: Answer, stats: &RouteStats, waited: bool) -> Response {
         let Answer { mut response, outcome, not_found } = answer;
+        if self.is_head {
+            drop_body(&mut response);
+        }
         if let Some(cors) = &self.cors {
             Cors::apply(cors, response.headers_mut());
         }
@@ -176,7 +180,12 @@ impl Gateway {
 
 impl Handler for Arc<Gateway> {
     fn handle(&self, request: Request<Incoming>, peer: Peer) -> Handled {
-        let mut finishing = Finishing { started: Instant::now(), cors: None, observed: None };
+        let mut finishing = Finishing {
+            started: Instant::now(),
+            is_head: request.method() == Method::HEAD,
+            cors: None,
+            observed: None,
+        };
         let front = self.front.load();
         let (mut parts, body) = request.into_parts();
         let upgrade = match parts.extensions.is_empty() {
@@ -284,6 +293,17 @@ fn authority<'a>(
     }
 }
 
+/// hyper would send a HEAD its body over HTTP/2.
+fn drop_body(response: &mut Response) {
+    let has_content =
+        !matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
+    if let (Body::Whole(bytes), true) =
+        (std::mem::replace(response.body_mut(), Body::empty()), has_content)
+    {
+        response.headers_mut().entry(header::CONTENT_LENGTH).or_insert(bytes.len().into());
+    }
+}
+
 fn preflight() -> Answer {
     let mut response = Response::new(Body::empty());
     *response.status_mut() = StatusCode::NO_CONTENT;
@@ -291,7 +311,9 @@ fn preflight() -> Answer {
 }
 
 fn refuse_method(ask: &Ask) -> Option<Answer> {
-    let allowed = ask.route.methods.as_ref().filter(|allowed| !allowed.contains(&ask.method))?;
+    let allowed = ask.route.methods.as_ref().filter(|allowed| {
+        !allowed.contains(&ask.method) || forwarding::has_override(&ask.headers)
+    })?;
     let mut refusal = Answer::error(Error::MethodNotAllowed, None);
     let names: Vec<_> = allowed.iter().map(Method::as_str).collect();
     refusal.response.headers_mut().insert(header::ALLOW, names.join(", ").try_into().ok()?);

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::redis::Patience::Patient;
+use super::redis::Patience::{Brief, Patient};
 use super::script::{self, Argument, args};
 use super::{Redis, StoreError, random};
 use crate::model::time::{MINUTE, Millis};
@@ -97,6 +97,6 @@ impl Redis {
         bits: impl Iterator<Item = u64>,
     ) -> Result<bool, StoreError> {
         let arguments = args![version].into_iter().chain(bits.map(Argument::into_value)).collect();
-        self.run(&script::FILTER_ADD, &self.filter_keys(guard), arguments, Patient).await?.flag()
+        self.run(&script::FILTER_ADD, &self.filter_keys(guard), arguments, Brief).await?.flag()
     }
 }

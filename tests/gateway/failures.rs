@@ -176,3 +176,26 @@ async fn one_bad_url_does_not_open_the_breaker() {
     }
     assert_eq!(levee.get("/good").await.status, 200);
 }
+
+#[tokio::test]
+async fn an_error_with_a_lifetime_does_not_replace_a_copy_that_its_caller_could_not_read() {
+    let origin = Origin::start(|seen| match seen.number {
+        1 => Reply::status(200, "good"),
+        _ => Reply::status(503, "").header("cache-control", "max-age=60"),
+    })
+    .await;
+    let levee = Setup::new(&origin).route("ttl = 600").start().await;
+    levee.get("/a").await;
+    assert_eq!(levee.get("/a").header("x-org", "7").await.status, 503);
+    assert_eq!(levee.get("/a").await.text(), "good");
+}
+
+#[tokio::test]
+async fn an_uncached_call_outlasts_wait_timeout_so_the_breaker_learns_how_it_ended() {
+    let (origin, gate) = Origin::gated(|_, gate| Reply::status(500, "").after(gate)).await;
+    let setup = Setup::new(&origin).origin("breaker = { failures = 1, open_for = 600 }");
+    let levee = setup.route("cache = false\nwait_timeout = \"20ms\"").start().await;
+    assert_eq!(levee.get("/a").await.status, 504);
+    gate.open();
+    levee.reaches(&["levee_breaker_state"], 2).await;
+}

@@ -246,3 +246,43 @@ async fn namespaces_share_nothing() {
         assert_eq!(levee.try_purge(json!({ "tags": ["t"] })).await.json()["nodes"], 1);
     }
 }
+
+#[tokio::test]
+async fn a_copy_that_could_not_be_committed_is_still_refreshed() {
+    let origin = Origin::start(|seen| match seen.number {
+        ..=2 => Reply::expired("stale-while-revalidate=600", seen.number).slowly(5),
+        _ => Reply::fresh("fresh"),
+    })
+    .await;
+    let redis = Redis::start().await;
+    let levee = Setup::new(&origin).redis(&redis).start().await;
+    levee.get("/a").await;
+    levee.has_in_l2("/a", &[]).await;
+    redis.call("CONFIG SET maxmemory 1");
+    levee.get("/a").await;
+    origin.reached(2).await;
+    levee.has_flights(0).await;
+    redis.call("CONFIG SET maxmemory 0");
+    eventually("it is refreshed", async || levee.get("/a").await.text() == "fresh").await;
+}
+
+#[tokio::test]
+async fn a_node_follows_a_change_of_vary_that_another_has_stored() {
+    for window in ["stale-if-error=600", "stale-while-revalidate=600"] {
+        let origin = Origin::start(move |seen| match seen.number {
+            1 => Reply::with(&format!("max-age=600, {window}"), "old").slowly(5),
+            _ => Reply::fresh("new").header("vary", "accept"),
+        })
+        .await;
+        let redis = Redis::start().await;
+        let [one, other] = Setup::new(&origin).redis(&redis).fleet().await;
+        one.get("/a").await;
+        one.has_in_l2("/a", &[]).await;
+        one.purge(json!({ "all": true, "soft": true })).await;
+        eventually("the other node refreshes it", async || other.get("/a").await.text() == "new")
+            .await;
+        eventually("it is committed", async || redis.contents().contains("accept")).await;
+        eventually("the first node follows", async || one.get("/a").await.text() == "new").await;
+        assert!(origin.count() == 2 || window.contains("revalidate"));
+    }
+}

@@ -42,7 +42,9 @@ async fn a_guard_passes_everything_until_it_is_loaded_and_then_only_known_ids_on
         let refused = node.get("/items/junk1").await;
         assert_eq!((refused.status, refused.json()["code"].as_str()), (404, Some("guard")));
     }
-    assert_eq!(origin.count(), 3);
+    let handshake =
+        nodes[0].get("/items/junk2").header("connection", "upgrade").header("upgrade", "websocket");
+    assert_eq!((handshake.await.status, origin.count()), (404, 3));
     assert_eq!(nodes[0].request("PUT", "/items/new").await.status, 200);
     assert_eq!(nodes[1].explain("/items/junk1", &[]).await["reason"], "guard");
     assert_eq!(nodes[1].admin("GET", "/v1/guards/api").await.json()["estimated_ids"], 3);
@@ -188,4 +190,23 @@ async fn nodes_put_back_a_filter_that_redis_has_lost() {
         assert!(passes(&newcomer, "kept").await && !passes(&newcomer, "junk").await);
         newcomer.stop().await;
     }
+}
+
+#[tokio::test]
+async fn an_id_added_while_the_source_draws_up_its_list_is_kept() {
+    let (origin, gate) = Origin::gated(|seen, gate| match seen.target.as_str() {
+        "/ids" => Reply::status(200, "listed").after(gate),
+        _ => catalogue(seen),
+    })
+    .await;
+    let levee =
+        guarded(&origin, &format!("probe_rate = 0\nsource = \"{}/ids\"", origin.url)).start().await;
+    origin.reached(1).await;
+    levee.request("PUT", "/items/meanwhile").await;
+    gate.open();
+    eventually("it is loaded", async || {
+        levee.status().await["routes"][0]["guard"]["loaded"] == true
+    })
+    .await;
+    assert!(passes(&levee, "meanwhile").await && !passes(&levee, "junk").await);
 }

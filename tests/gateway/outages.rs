@@ -171,3 +171,19 @@ async fn nodes_that_start_together_migrate_once_and_a_newer_schema_is_left_alone
     );
     assert_eq!(redis.contents(), before);
 }
+
+#[tokio::test]
+async fn a_purge_that_is_lost_while_it_awaits_a_node_is_resent() {
+    let origin = Origin::counting().await;
+    let redis = Redis::start().await;
+    let setup = Setup::new(&origin).redis(&redis);
+    let (purger, sleeper) = (setup.start().await, setup.spawn().await);
+    sleeper.get("/a").await;
+    sleeper.process().signal("STOP");
+    let purge = purger.try_purge(json!({ "urls": ["/a"] })).start();
+    eventually("it is recorded", async || redis.call("XLEN levee:{fleet}:log") == 2).await;
+    redis.call("FLUSHALL");
+    assert_eq!(purge.await.unwrap().status, 202);
+    sleeper.process().signal("CONT");
+    eventually("the purge arrives", async || sleeper.get("/a").await.text() == "2").await;
+}

@@ -226,3 +226,27 @@ async fn a_get_with_a_body_or_an_override_cannot_poison_the_cache() {
     levee.get("/a").header("x-original-url", "/admin").await;
     assert_eq!(levee.get("/a").await.text(), "3");
 }
+
+#[tokio::test]
+async fn a_handshake_with_a_body_cannot_make_the_origin_read_into_the_next_request() {
+    let origin = Origin::counting().await;
+    let levee = Setup::new(&origin).start().await;
+    levee
+        .get("/ws")
+        .header("connection", "upgrade")
+        .header("upgrade", "websocket")
+        .body("0123456789")
+        .await;
+    assert_eq!(origin.last().header("content-length"), "0");
+}
+
+#[tokio::test]
+async fn a_prefix_from_a_trusted_proxy_reaches_the_origin_only_if_it_is_keyed() {
+    let origin = Origin::start(|seen| Reply::fresh(seen.header("x-forwarded-prefix"))).await;
+    for (keyed, expected) in [("", ""), ("key.headers = [\"x-forwarded-prefix\"]", "/p")] {
+        let levee =
+            Setup::new(&origin).top("trusted_proxies = [\"127.0.0.1\"]").route(keyed).start().await;
+        assert_eq!(levee.get("/a").header("x-forwarded-prefix", "/p").await.text(), expected);
+        assert_eq!(levee.get("/a").await.text(), "");
+    }
+}

@@ -81,7 +81,8 @@ async fn a_private_authority_is_trusted_only_where_it_is_configured() {
     assert_eq!(Setup::new(&origin).start().await.get("/a").await.status, 502);
 }
 
-async fn get_over_http2(
+async fn over_http2(
+    method: &str,
     socket: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + Unpin + Send + 'static,
 ) -> String {
     let (mut sender, connection) =
@@ -89,8 +90,11 @@ async fn get_over_http2(
             .await
             .unwrap();
     tokio::spawn(connection);
-    let request =
-        http::Request::get("https://levee.test/a").header("cookie", "a=1").header("cookie", "b=2");
+    let request = http::Request::builder()
+        .method(method)
+        .uri("https://levee.test/a")
+        .header("cookie", "a=1")
+        .header("cookie", "b=2");
     let response =
         sender.send_request(request.body(Empty::<bytes::Bytes>::new()).unwrap()).await.unwrap();
     String::from_utf8(response.collect().await.unwrap().to_bytes().into()).unwrap()
@@ -101,13 +105,13 @@ async fn http2_works_in_the_clear_and_over_tls() {
     let origin = Origin::start(|seen| Reply::fresh(seen.header("cookie"))).await;
     let clear = Setup::new(&origin).start().await;
     assert_eq!(
-        get_over_http2(tokio::net::TcpStream::connect(clear.address).await.unwrap()).await,
+        over_http2("GET", tokio::net::TcpStream::connect(clear.address).await.unwrap()).await,
         "a=1; b=2"
     );
     let authority = Authority::new();
     let secure = Setup::new(&origin).top(&authority.listener_toml()).start().await;
     assert_eq!(
-        get_over_http2(authority.connect(secure.address, "h2").await.unwrap()).await,
+        over_http2("GET", authority.connect(secure.address, "h2").await.unwrap()).await,
         "a=1; b=2"
     );
 }
@@ -138,4 +142,20 @@ async fn a_gateway_that_is_its_own_origin_says_so() {
         Levee::start(&setup.to_toml().replace("[origins", "\n[origins"), &[("LISTEN", &address)])
             .await;
     assert_eq!(levee.get("/a").await.status, 508);
+}
+
+#[tokio::test]
+async fn a_head_over_http2_gets_no_body_even_with_an_error() {
+    let origin =
+        Origin::start(
+            |seen| if seen.number == 1 { Reply::status(500, "page") } else { Reply::reset() },
+        )
+        .await;
+    let levee = Setup::new(&origin).start().await;
+    for _ in 0..2 {
+        assert_eq!(
+            over_http2("HEAD", tokio::net::TcpStream::connect(levee.address).await.unwrap()).await,
+            ""
+        );
+    }
 }

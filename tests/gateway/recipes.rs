@@ -87,6 +87,7 @@ async fn a_paid_api_gets_its_secrets_and_nobody_else_does() {
         true => Reply::reset(),
         false => Reply::with("private, no-store", "sunny")
             .header("set-cookie", "v=1")
+            .header("refresh", "0; url=/in?next=%2F%3Fappid%3Dhunter2%2526id")
             .header("link", &format!("<{}>; rel=self", seen.target)),
     })
     .await;
@@ -110,6 +111,10 @@ async fn a_paid_api_gets_its_secrets_and_nobody_else_does() {
 
     let refused = one.request("DELETE", "/weather/now").await;
     assert_eq!((refused.status, refused.header("allow").as_str()), (405, "GET, HEAD"));
+    assert_eq!(
+        one.get("/weather/now").header("x-http-method-override", "DELETE").await.status,
+        405
+    );
     let failed = one.get("/weather/broken").await;
     assert!(failed.status == 502 && !failed.text().contains("hunter2"));
     crate::hot_keys::pin(one, "/weather/pinned", "1h").await;
@@ -160,13 +165,10 @@ async fn tenants_are_kept_apart_purged_in_one_call_and_given_cors_headers() {
     one.purge(json!({ "tags": ["tenant:acme"] })).await;
     assert_eq!(bodies(other).await, "563");
 
-    let from = |site: &str, method, path| {
-        one.request(method, path)
-            .header("origin", site)
-            .header("access-control-request-method", "PUT")
-    };
+    let from = |site: &str, method, path| one.request(method, path).header("origin", site);
     let site = "https://app.example.com";
     let preflight = from(site, "OPTIONS", "/me")
+        .header("access-control-request-method", "PUT")
         .header("access-control-request-headers", "authorization")
         .await;
     assert_eq!(

@@ -30,16 +30,24 @@ def install() -> None:
 
 def node(arguments: list[str], settings: dict[str, str]) -> Any:
     command = ["node", "--no-warnings", *arguments]
-    return json.loads(subprocess.run(command, cwd=SUITE, env=os.environ | settings, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(
+        subprocess.run(
+            command, cwd=SUITE, env=os.environ | settings, stdout=subprocess.PIPE, check=True
+        ).stdout
+    )
 
 
 def run_suite() -> dict[str, Any]:
     with Lab(pin=False) as lab:
         port = free_port()
         settings = ["npm_config_protocol=http", f"npm_config_port={port}", "npm_config_pidfile=suite.pid"]
-        origin = lab.start("the suite's server", ["env", *settings, "node", str(SUITE / "server/server.mjs")], None, port)
+        origin = lab.start(
+            "the suite's server", ["env", *settings, "node", str(SUITE / "server/server.mjs")], None, port
+        )
         base = f"http://127.0.0.1:{lab.levee(origin, None).port}"
-        results: dict[str, Any] = node(["cli.mjs"], {"npm_config_base": base, "npm_config_id": "", "npm_package_config_id": ""})
+        results: dict[str, Any] = node(
+            ["cli.mjs"], {"npm_config_base": base, "npm_config_id": "", "npm_package_config_id": ""}
+        )
         return results
 
 
@@ -61,13 +69,22 @@ def main() -> int:
         outside = sum(not name.startswith("age-parse") for name in failing)
         totals.append([kind, len(of_kind), len(of_kind) - len(failing), outside])
         failed += failing
-    reasons = [[name, tests[name].get("kind", "required"), "a test it needs failed" if results[name] is True else results[name][1]] for name in failed]
+    reasons = [
+        [
+            name,
+            tests[name].get("kind", "required"),
+            "a test it needs failed" if results[name] is True else results[name][1],
+        ]
+        for name in failed
+    ]
     table("Failing", ["Test", "Kind", "Result"], reasons)
     table(f"http-cache-tests {VERSION}", ["Kind", "Tests", "Passed", "Failed outside age-parse"], totals)
 
     explained = set(re.findall(r"`([\w-]+)`", Path(ROOT / "docs/conformance.md").read_text())) & set(tests)
     for name in sorted(explained ^ set(failed)):
-        print(f"{name}: {'passes now; remove it from' if name in explained else 'fails; explain it in'} docs/conformance.md")
+        print(
+            f"{name}: {'passes now; remove it from' if name in explained else 'fails; explain it in'} docs/conformance.md"
+        )
     return int(explained != set(failed))
 
 

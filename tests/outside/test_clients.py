@@ -40,7 +40,12 @@ class Clients(unittest.TestCase):
     def test_two_nodes_in_front_of_prometheus(self):
         with Lab(pin=False) as lab:
             port, config = free_port(), lab.write("empty.yml", "{}")
-            command = ["prometheus", f"--config.file={config}", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{port}"]
+            command = [
+                "prometheus",
+                f"--config.file={config}",
+                "--storage.tsdb.path=data",
+                f"--web.listen-address=127.0.0.1:{port}",
+            ]
             api, redis = lab.start("Prometheus", command, None, port), lab.redis()
             one, other = (lab.levee(api, redis, route='ttl = "3s"\nstrategy = "logical"') for _ in range(2))
             while fetch(port, "/-/ready")[0] != 200:
@@ -48,7 +53,9 @@ class Clients(unittest.TestCase):
             path = "/api/v1/status/flags"
 
             def status_from(node):
-                head, body = output(*CLIENTS["curl, compressed"], "-i", f"http://127.0.0.1:{node.port}{path}").split(b"\r\n\r\n", 1)
+                head, body = output(
+                    *CLIENTS["curl, compressed"], "-i", f"http://127.0.0.1:{node.port}{path}"
+                ).split(b"\r\n\r\n", 1)
                 self.assertEqual(body, fetch(port, path)[1])
                 return head.decode().split("cache-status: ")[1].splitlines()[0]
 

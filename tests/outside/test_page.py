@@ -19,7 +19,11 @@ class Browser:
     def __init__(self, lab):
         self.port, self.session = free_port(), ""
         lab.start("chromedriver", ["chromedriver", f"--port={self.port}"], None, self.port)
-        flags = [*FLAGS.split(), f"--user-data-dir={lab.folder}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+        flags = [
+            *FLAGS.split(),
+            f"--user-data-dir={lab.folder}/profile",
+            *["--no-sandbox"] * (os.geteuid() == 0),
+        ]
         options = {"goog:chromeOptions": {"binary": shutil.which("chromium"), "args": flags}}
         self.session = "/" + self.call("", {"capabilities": {"alwaysMatch": options}})["sessionId"]
         lab.callback(fetch, self.port, f"/session{self.session}", "DELETE")
@@ -70,7 +74,10 @@ class Page(unittest.TestCase):
             browser.shows("#routes", "no-store")
 
             browser.submit("warm", "urls", f"/fresh/100/warmed\n{MARKUP}")
-            browser.shows("#warm output", f"done: 1 stored, 0 skipped and 1 failed, of 2\n{MARKUP}: the origin answered 404")
+            browser.shows(
+                "#warm output",
+                f"done: 1 stored, 0 skipped and 1 failed, of 2\n{MARKUP}: the origin answered 404",
+            )
             self.assertEqual(browser.call("/elements", {"using": "css selector", "value": "img"}), [])
             self.assertEqual(browser.call("/title"), "Levee")
             browser.submit("explain", "url", "/fresh/100/warmed")

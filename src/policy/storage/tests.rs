@@ -126,3 +126,18 @@ fn jitter_only_shortens_what_is_left() {
     let terms = judge(&rules, &[], 200, &["cache-control: max-age=100", "age: 50"]).unwrap();
     assert_eq!((terms.age_on_arrival, terms.lifetime.fresh), (50_000, 95_000));
 }
+
+#[test]
+fn a_route_that_ignores_vary_or_cache_control_shares_only_among_plain_requests() {
+    let response = ["cache-control: public, max-age=9", "expires: Sat, 02 Jan 2027 00:00:00 GMT"];
+    for ignored in [Ignorable::Vary, Ignorable::CacheControl] {
+        let rules = Rules { ignored: vec![ignored], ..Rules::default() };
+        assert_eq!(judge(&rules, &[], 200, &response).unwrap().audience, Audience::Plain);
+    }
+}
+
+#[test]
+fn a_cdn_field_with_no_lifetime_does_not_lift_private() {
+    let response = ["cache-control: private", "cdn-cache-control: stale-if-error=60"];
+    assert_eq!(judge(&with_ttl(), &[], 200, &response), Err(Reason::Private));
+}
