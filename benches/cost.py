@@ -30,7 +30,7 @@ Cast = Callable[[Lab, Server, Server], list[Server]]
 def everyone(bare: int = 0) -> Cast:
     def cast(lab: Lab, origin: Server, redis: Server) -> list[Server]:
         servers = [lab.levee(origin, redis), lab.nginx(origin), lab.haproxy(origin), lab.varnish(origin)]
-        return servers + ([lab.bare(bare)] if bare else [])
+        return servers + ([lab.bare("socket", bare)] if bare else [])
 
     return cast
 
@@ -50,6 +50,10 @@ def without_l1(lab: Lab, origin: Server, redis: Server) -> list[Server]:
 
 def also_alone(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     return [*everyone()(lab, origin, redis), lab.levee(origin, None, name="Levee, no Redis")]
+
+
+def also_bare_proxy(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    return [*everyone()(lab, origin, redis), lab.bare("proxy", origin.port)]
 
 
 def compressing(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -82,7 +86,7 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "http2": ("L1 hit, HTTP/2", replace(SMALL, http2=True), over_http2),
     "l2": ("L2 hit, 2 KiB (nginx: its local hit)", Load("/fresh/2048/", "cycle", KEYS), without_l1),
     "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone),
-    "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), everyone()),
+    "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), also_bare_proxy),
     "vary": ("Hit with Vary", Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}), with_nginx),
     "gzip": (
         "Hit, gzip of 2 KiB",

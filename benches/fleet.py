@@ -24,10 +24,8 @@ def start_fleet(lab: Lab, kind: str, origin: Server, route: str = "") -> list[Se
     if kind == "Levee":
         redis = lab.redis()
         return [lab.levee(origin, redis, route=route) for _ in range(NODES)]
-    return [
-        {"nginx": lab.nginx, "HAProxy": lab.haproxy, "Varnish": lab.varnish}[kind](origin)
-        for _ in range(NODES)
-    ]
+    peers: dict[str, Callable[[Server], Server]] = {"nginx": lab.nginx, "HAProxy": lab.haproxy, "Varnish": lab.varnish}
+    return [peers[kind](origin) for _ in range(NODES)]
 
 
 async def connect(nodes: list[Server], count: int) -> list[Client]:

@@ -274,9 +274,9 @@ listen api
             port,
         )
 
-    def bare(self, size: int) -> Server:
+    def bare(self, kind: str, number: int) -> Server:
         port = free_port()
-        return self.start("bare socket", [BARE, str(port), str(size)], self.server_core, port)
+        return self.start(f"bare {kind}", [BARE, kind, str(port), str(number)], self.server_core, port)
 
     def certificate(self) -> tuple[str, str]:
         cert, key = str(self.folder / "cert.pem"), str(self.folder / "key.pem")

@@ -317,7 +317,7 @@ impl Engine {
             head.status = StatusCode::NOT_MODIFIED;
             conditional::reduce_to_304(&mut head.headers);
         }
-        let body = if is_held { Body::empty() } else { Body::stream(body) };
+        let body = if is_held { Body::empty() } else { body.into_body() };
         job.answer(Ok(Served::Answer(Answer::relayed(head, body, meaning, outcome))));
     }
 

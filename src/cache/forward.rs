@@ -39,7 +39,7 @@ impl Failure {
     pub(super) fn relaying(reply: Reply, why: Forward) -> Self {
         let error = Error::OriginFailed { status: reply.head.status.as_u16() };
         let outcome = Outcome::Failed { why: Some(why), error };
-        let answer = Answer::relayed(reply.head, Body::stream(reply.body), reply.meaning, outcome);
+        let answer = Answer::relayed(reply.head, reply.body.into_body(), reply.meaning, outcome);
         Self { error, reply: Some(Box::new(Served::Answer(answer))) }
     }
 }
@@ -189,7 +189,7 @@ impl Engine {
             _ if reply.head.status.is_informational() => Err(Error::OriginBroke.into()),
             meaning => {
                 let outcome = Outcome::Uncached { why, reason, header: None };
-                Ok(Answer::relayed(reply.head, Body::stream(reply.body), meaning, outcome))
+                Ok(Answer::relayed(reply.head, reply.body.into_body(), meaning, outcome))
             }
         }
     }
@@ -253,7 +253,7 @@ impl Engine {
             .remove::<OnUpgrade>()
             .filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS)
         else {
-            return Answer::relayed(head, Body::stream(body), meaning, outcome);
+            return Answer::relayed(head, body.into_body(), meaning, outcome);
         };
         tokio::spawn(tunnel(client, origin, body));
         head.headers = with_upgrade(head.headers);

@@ -4,14 +4,13 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foldhash::fast::RandomState;
-use moka::notification::RemovalCause;
 use parking_lot::Mutex;
 
 use super::entry::Entry;
-use crate::telemetry::Metrics;
 
 const WRITE_LOCKS: usize = 64;
 
@@ -37,23 +36,27 @@ pub struct L1 {
     /// A change reads a slot and writes it back. Readers never take these.
     write_locks: [Mutex<()>; WRITE_LOCKS],
     lock_hasher: RandomState,
+    /// Keys put in, less those taken out. A listener for evictions would lock each key it inserts.
+    admitted: AtomicU64,
 }
 
 impl L1 {
-    pub fn new(max_size: u64, metrics: &Metrics) -> Self {
-        let evictions = metrics.counter("levee_l1_evictions_total", &[]);
+    pub fn new(max_size: u64) -> Self {
         let cache = moka::sync::Cache::builder()
             .max_capacity(max_size)
             .weigher(|_, slot: &Slot| {
                 let bytes: usize = slot.entries().iter().map(|entry| entry.weight()).sum();
                 bytes.try_into().unwrap_or(u32::MAX)
             })
-            .eviction_listener(move |_, _, cause| {
-                evictions.increment((cause == RemovalCause::Size).into())
-            })
             .build_with_hasher(RandomState::default());
         let write_locks = std::array::from_fn(|_| Mutex::new(()));
-        Self { max_size, cache, write_locks, lock_hasher: RandomState::default() }
+        Self {
+            max_size,
+            cache,
+            write_locks,
+            lock_hasher: RandomState::default(),
+            admitted: 0.into(),
+        }
     }
 
     /// Counts as a request for the key, which is what earns it room.
@@ -73,9 +76,14 @@ impl L1 {
         change: impl FnOnce(&mut smallvec::SmallVec<[Arc<Entry>; 2]>) -> bool,
     ) {
         let _lock = self.write_locks[self.lock_hasher.hash_one(key) as usize % WRITE_LOCKS].lock();
-        let mut entries = self.peek(key).map(|slot| slot.entries().into()).unwrap_or_default();
+        let mut entries: smallvec::SmallVec<_> =
+            self.peek(key).map(|slot| slot.entries().into()).unwrap_or_default();
+        let was_held = !entries.is_empty();
         if !change(&mut entries) {
             return;
+        }
+        if was_held == entries.is_empty() {
+            self.admitted.fetch_add(if was_held { u64::MAX } else { 1 }, Relaxed);
         }
         match &entries[..] {
             [] => self.cache.invalidate(key),
@@ -128,6 +136,13 @@ impl L1 {
     /// An idle cache frees nothing, and counts nothing, until this is called.
     pub fn settle(&self) {
         self.cache.run_pending_tasks();
+    }
+
+    /// The keys that were dropped or refused for lack of room.
+    pub fn evictions(&self) -> u64 {
+        let admitted = self.admitted.load(Relaxed);
+        self.settle();
+        admitted.saturating_sub(self.len())
     }
 
     pub fn size(&self) -> u64 {

@@ -94,7 +94,7 @@ impl Engine {
             ),
             tasks: TaskTracker::new(),
             routes: ArcSwap::default(),
-            l1: l1::L1::new(config.l1.max_size.as_u64(), &metrics),
+            l1: l1::L1::new(config.l1.max_size.as_u64()),
             flights: flight::Flights::default(),
             notes: notes::Notes::default(),
             hot_keys: heat::HotKeys::new(&config.hot_keys),

@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use super::entry::Entry;
 use super::{Ask, Engine};
 use crate::model::time::{self, Millis};
-use crate::model::{Body, Error, Forward, Header, Meaning, Outcome, Reason, Response};
+use crate::model::{Body, Error, Forward, Header, Meaning, Outcome, Reason, Recent, Response};
 use crate::policy::coding::{Accepted, Coding};
 use crate::policy::conditional::{self, Validators};
 use crate::policy::range::{self, Slice};
@@ -63,14 +63,17 @@ pub(super) fn from_entry(
         wants.range.filter(|_| envelope.status == StatusCode::OK && ask.method == Method::GET);
     let (coding, body) = choose_coding(entry, request, wants.coding, range.is_some())?;
 
-    let mut headers = HeaderMap::with_capacity(envelope.headers.len() + 4);
+    // Room for `Age`, `Cache-Status` and one more.
+    let mut headers = HeaderMap::with_capacity(envelope.headers.len() + 3);
     for (name, value) in &envelope.headers {
         headers.append(name, value.clone());
     }
     if let Some(coding) = coding.filter(|&coding| Some(coding) != entry.coding) {
         relabel(&mut headers, coding);
     }
-    headers.append(header::AGE, ((now - entry.born).max(0) / time::SECOND).into());
+    thread_local!(static AGES: Recent = const { Recent::new() });
+    let age = (now - entry.born).max(0) / time::SECOND;
+    headers.append(header::AGE, AGES.with(|ages| ages.get(age, || age.into())));
 
     let (mut status, mut body) = (envelope.status, body.clone());
     let validators = || Validators::from(|name| headers.get(name));

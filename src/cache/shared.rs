@@ -86,7 +86,8 @@ impl Engine {
         while redis.is_online() && rejections < MAX_REJECTIONS {
             job.began = self.fleet.marks.now();
             job.flight.as_ref().inspect(|flight| flight.began.store(job.began.tick, Relaxed));
-            let claim = Some(Claim { stamp: job.began.stamp, note: None }.encode());
+            let claim = Claim { stamp: job.began.stamp, note: None }.encode();
+            let claim = Some(&claim[..]);
             let attempt =
                 Attempt { vary: heed_vary.then_some(&job.search.vary), seen, steal, claim };
             match redis.acquire(&wanted, attempt).await {

@@ -94,6 +94,7 @@ impl Engine {
         let (now, routes) = (time::now(), self.routes());
         let set = |name, labels: &[_], value: f64| self.metrics.gauge(name, labels).set(value);
         let (entries, bytes, max_bytes) = self.l1_usage();
+        self.metrics.counter("levee_l1_evictions_total", &[]).absolute(self.l1.evictions());
         let nodes = self.fleet.nodes();
         let live = nodes.iter().filter(|node| node.live).count();
         set("levee_fleet_nodes", &[("state", "live")], live as f64);

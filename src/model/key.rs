@@ -86,6 +86,14 @@ fn prefixed_text(bytes: &[u8]) -> Option<(&str, &[u8])> {
     Some((str::from_utf8(text).ok()?, rest))
 }
 
+/// Far quicker than formatting it.
+pub fn hex(number: u128) -> [u8; 32] {
+    let bytes = number.to_be_bytes();
+    std::array::from_fn(|at| {
+        b"0123456789abcdef"[usize::from(bytes[at / 2] >> (4 - at % 2 * 4) & 15)]
+    })
+}
+
 fn truncate(hash: blake3::Hash) -> u128 {
     u128::from_be_bytes(std::array::from_fn(|i| hash.as_bytes()[i]))
 }

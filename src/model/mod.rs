@@ -6,14 +6,16 @@ mod error;
 mod event;
 mod key;
 mod outcome;
+mod recent;
 pub mod time;
 
 pub use body::{Body, BoxError};
 pub use envelope::{Audience, Envelope, Header, Lifetime, Meaning, Terms};
 pub use error::{Error, problem};
 pub use event::{Event, Stamp, Target, mark};
-pub use key::{Key, KeyParts, Variant, Vary};
+pub use key::{Key, KeyParts, Variant, Vary, hex};
 pub use outcome::{Forward, Outcome, Reason, Tier};
+pub use recent::Recent;
 
 /// What the gateway sends to a client.
 pub type Response = http::Response<Body>;

@@ -3,7 +3,7 @@
 use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
-use super::Error;
+use super::{Error, Recent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -199,6 +199,16 @@ impl Outcome {
 
     /// This gateway's member of `Cache-Status` (RFC 9211).
     pub fn cache_status(&self) -> HeaderValue {
+        thread_local!(static HITS: Recent = const { Recent::new() });
+        match *self {
+            Self::Hit { tier, ttl } => {
+                HITS.with(|hits| hits.get(ttl * 2 + tier as i64, || self.write_status()))
+            }
+            _ => self.write_status(),
+        }
+    }
+
+    fn write_status(&self) -> HeaderValue {
         let mut status = CacheStatus(String::with_capacity(64));
         status.0.push_str("levee");
         match self {

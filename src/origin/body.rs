@@ -2,16 +2,18 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::stream;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::StreamBody;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, Sleep, sleep, timeout};
 
 use super::limits::Permit;
-use crate::model::Error;
+use crate::model::{self, Error};
 
 /// The unit of [`Buffers`]. A body smaller than this is not counted.
 const BLOCK: usize = 16 * 1024;
@@ -91,6 +93,26 @@ impl OriginBody {
 
     pub fn discard_buffered(&mut self) {
         (self.buffered, self.room) = Default::default();
+    }
+
+    /// For a client. A small body has usually come with its head, and needs no stream.
+    pub fn into_body(mut self) -> model::Body {
+        let is_small = self.size_hint().exact().is_some_and(|length| length < BLOCK as u64);
+        if let Some(rest) = self.rest.as_mut().filter(|_| is_small && self.buffered.is_empty()) {
+            match Pin::new(&mut *rest).poll_frame(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
+                    Ok(whole) if rest.is_end_stream() => return model::Body::Whole(whole),
+                    first => self.buffered = first.unwrap_or_default().into(),
+                },
+                Poll::Ready(Some(Err(_))) => {
+                    return model::Body::stream(StreamBody::new(stream::iter([Err(
+                        Error::OriginBroke,
+                    )])));
+                }
+                Poll::Ready(None) | Poll::Pending => {}
+            }
+        }
+        model::Body::stream(self)
     }
 
     /// Takes what is buffered, with the room that it occupies.

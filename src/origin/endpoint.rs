@@ -152,7 +152,7 @@ impl Endpoint {
         let member = origin.members.choose(sent);
         let urls = &origin.settings.url;
         let mapping = Mapping { members: (&urls[member], urls), strip_prefix: &self.strip_prefix };
-        let url = mapping.at_origin(call.url).parse().map_err(|_| Error::BadTarget)?;
+        let url = mapping.at_origin(call.url);
         let request = origin.request(call.method.clone(), url, (call.headers)());
         let response = origin.exchange(request, call.upload.as_ref()).await;
         let arrived = time::now();

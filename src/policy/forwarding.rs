@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Version, header};
 use ipnet::IpNet;
+use smallvec::SmallVec;
 
 use super::{directives, fields};
 
@@ -34,15 +35,19 @@ fn is_hop_by_hop(name: &str) -> bool {
 /// Removes the headers that describe one connection, and any that `also` picks.
 fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     let is_unwanted = |name: &HeaderName| is_hop_by_hop(name.as_str()) || also(name.as_str());
-    if !headers.keys().any(is_unwanted) {
+    let mut unwanted: SmallVec<[HeaderName; 4]> =
+        headers.keys().filter(|name| is_unwanted(name)).cloned().collect();
+    if unwanted.is_empty() {
         return;
     }
-    let named: Vec<HeaderName> = fields::members(headers, header::CONNECTION)
-        .filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"))
-        .filter_map(|name| HeaderName::from_bytes(name).ok())
-        .filter(|name| name != header::HOST)
-        .collect();
-    fields::remove_where(headers, |name| is_unwanted(name) || named.contains(name));
+    if headers.get_all(header::CONNECTION).iter().any(|line| line != "keep-alive") {
+        let named = fields::members(headers, header::CONNECTION)
+            .filter_map(|name| HeaderName::from_bytes(name).ok());
+        unwanted.extend(named.filter(|name| name != header::HOST));
+    }
+    for name in unwanted {
+        headers.remove(name);
+    }
 }
 
 /// Leaves only what may reach the origin, so that the key is made from what the origin sees.
@@ -96,9 +101,7 @@ pub fn via(version: Version) -> HeaderValue {
 }
 
 pub fn request_id(bits: u128) -> HeaderValue {
-    let digits: [u8; 32] =
-        std::array::from_fn(|at| b"0123456789abcdef"[(bits >> (4 * at)) as usize & 15]);
-    HeaderValue::from_bytes(&digits).expect("hex digits are valid in a header")
+    HeaderValue::from_bytes(&crate::model::hex(bits)).expect("hex digits are valid in a header")
 }
 
 pub fn has_looped(request: &HeaderMap) -> bool {
@@ -152,12 +155,19 @@ fn earlier_hops(request: &HeaderMap) -> Vec<&[u8]> {
 
 /// `X-Forwarded-For` for the next hop.
 pub fn forwarded_for(request: &HeaderMap, peer: IpAddr) -> Option<HeaderValue> {
-    let mut hops = smallvec::SmallVec::<[u8; 64]>::new();
+    let mut hops = SmallVec::<[u8; 64]>::new();
     for hop in earlier_hops(request) {
         hops.extend_from_slice(hop);
         hops.extend_from_slice(b", ");
     }
-    std::io::Write::write_fmt(&mut hops, format_args!("{peer}")).ok()?;
+    match peer {
+        // Formatting an address takes longer than all the rest of this.
+        IpAddr::V4(peer) => peer.octets().into_iter().enumerate().for_each(|(at, octet)| {
+            hops.extend((at > 0).then_some(b'.'));
+            hops.extend_from_slice(itoa::Buffer::new().format(octet).as_bytes());
+        }),
+        IpAddr::V6(peer) => hops.extend_from_slice(peer.to_string().as_bytes()),
+    }
     HeaderValue::from_bytes(&hops).ok()
 }
 

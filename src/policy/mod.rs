@@ -1,5 +1,17 @@
 //! HTTP's caching rules as pure functions: no I/O, and time and chance are arguments.
 
+/// A `const fn` of a byte as a table, for the scans that every request makes.
+macro_rules! byte_table {
+    ($test:ident) => {{
+        let (mut table, mut byte) = ([false; 256], 0);
+        while byte < 256 {
+            table[byte] = $test(byte as u8);
+            byte += 1;
+        }
+        table
+    }};
+}
+
 pub mod caller;
 pub mod classify;
 pub mod coding;

@@ -53,18 +53,19 @@ impl Table {
 
 /// A host and port in lower case and without a default port. Nothing if it is not one.
 pub fn normal_authority(authority: &str) -> Option<Cow<'_, str>> {
-    let is_allowed = |byte: u8| {
-        byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_' | b':' | b'[' | b']')
-    };
-    if authority.is_empty() || authority.len() > 261 || !authority.bytes().all(is_allowed) {
-        return None;
+    const fn is_normal(byte: u8) -> bool {
+        matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'.' | b'-' | b'_' | b':' | b'[' | b']')
     }
+    static NORMAL: [bool; 256] = byte_table!(is_normal);
+    let is_normal = |text: &str| {
+        (1..=261).contains(&text.len()) && text.bytes().all(|byte| NORMAL[usize::from(byte)])
+    };
     let short =
         authority.strip_suffix(":80").or(authority.strip_suffix(":443")).unwrap_or(authority);
-    Some(match short.bytes().any(|byte| byte.is_ascii_uppercase()) {
-        true => Cow::Owned(short.to_ascii_lowercase()),
-        false => Cow::Borrowed(short),
-    })
+    match is_normal(short) {
+        true => Some(Cow::Borrowed(short)),
+        false => Some(short.to_ascii_lowercase()).filter(|lower| is_normal(lower)).map(Cow::Owned),
+    }
 }
 
 /// The host without its port or a final dot.

@@ -20,15 +20,19 @@ const CACHE_GROUP_INVALIDATION: HeaderName = HeaderName::from_static("cache-grou
 
 /// Reads a response's tags, and removes the two headers that clients must not see.
 pub fn take(response: &mut HeaderMap) -> Vec<Bytes> {
+    if !response
+        .keys()
+        .any(|name| matches!(name.as_str(), "surrogate-key" | "cache-tag" | "cache-groups"))
+    {
+        return Vec::new();
+    }
     let words = response.get_all(SURROGATE_KEY).into_iter().flat_map(|line| {
         line.as_bytes().split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
     });
     let listed = fields::members(response, CACHE_TAG);
     let mut tags: Vec<_> = words.chain(listed).map(Bytes::copy_from_slice).collect();
-    if !tags.is_empty() {
-        response.remove(SURROGATE_KEY);
-        response.remove(CACHE_TAG);
-    }
+    response.remove(SURROGATE_KEY);
+    response.remove(CACHE_TAG);
     tags.extend(groups(response, CACHE_GROUPS));
     tags
 }

@@ -12,7 +12,10 @@ use super::pattern::Patterns;
 /// An escaped slash stays escaped, and doubled slashes stay doubled.
 pub fn normal_path(path: &str) -> Cow<'_, str> {
     let bytes = path.as_bytes();
-    if bytes.iter().all(|&byte| is_plain_in_path(byte)) && !path.contains("/.") {
+    let stays = |before, &byte: &u8| {
+        (PLAIN_IN_PATH[usize::from(byte)] && (before, byte) != (b'/', b'.')).then_some(byte)
+    };
+    if bytes.iter().try_fold(0, stays).is_some() {
         return Cow::Borrowed(path);
     }
     let mut escaped = String::with_capacity(path.len());
@@ -52,14 +55,16 @@ fn hex_pair(digits: &[u8]) -> Option<u8> {
     Some((digit(digits[0])? * 16 + digit(digits[1])?) as u8)
 }
 
-fn is_unreserved(byte: u8) -> bool {
+const fn is_unreserved(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'.' | b'_' | b'~')
 }
 
-fn is_plain_in_path(byte: u8) -> bool {
+const fn is_plain_in_path(byte: u8) -> bool {
     is_unreserved(byte)
         || matches!(byte, b'!' | b'$' | b'&'..=b'/' | b':' | b';' | b'=' | b'@' | b'[' | b']')
 }
+
+static PLAIN_IN_PATH: [bool; 256] = byte_table!(is_plain_in_path);
 
 fn is_plain_in_query(byte: u8) -> bool {
     byte.is_ascii_graphic() && !matches!(byte, b'"' | b'#' | b'\'' | b'<' | b'>')
@@ -220,7 +225,8 @@ mod tests {
             let path = normal_path(&format!("/{path}")).into_owned();
             prop_assert_eq!(normal_path(&path), path.as_str());
             let ours = QueryRules::default().url(&path, Some(&query));
-            let parsed = ::url::Url::parse(&format!("http://origin{ours}")).unwrap();
+            let members = [::url::Url::parse("http://origin").unwrap()];
+            let parsed = crate::policy::location::Mapping { members: (&members[0], &members), strip_prefix: "" }.at_origin(&ours);
             prop_assert_eq!(&parsed[::url::Position::BeforePath..], ours);
         }
     }

@@ -8,14 +8,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
 use super::activity::{Activity, Lapse, Unfinished, Watchdog, bump};
@@ -109,23 +111,31 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
     let builder = builder(&limits);
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
     let mut watchdog = Watchdog::new(&limits);
-    let mut tick = pin!(sleep(watchdog.tick));
-    // A token of its own, since waiting on the shared one would take a shared lock at every poll.
-    let mut drain = pin!(listener.drain.child_token().cancelled_owned());
+    // A token of its own, since waiting on the shared one would take a shared lock.
+    let drain = listener.drain.child_token();
     let (mut is_draining, mut is_closing) = (false, false);
     loop {
-        tokio::select! {
+        let alarm = async {
+            let mut pause = watchdog.tick;
+            if !is_draining {
+                if drain.run_until_cancelled(sleep(pause)).await.is_some() {
+                    return false;
+                }
+                activity.draining.store(true, Relaxed);
+                pause = if activity.is_http2.load(Relaxed) { Duration::ZERO } else { DRAIN_GRACE };
+            }
+            sleep(pause).await;
+            true
+        };
+        // In a set of its own, the alarm is polled only when it rings and not at every request.
+        let mut alarm = FuturesUnordered::from_iter([alarm]);
+        let rung = tokio::select! {
             biased;
             _ = &mut connection => return,
-            () = &mut drain, if !is_draining => {
-                is_draining = true;
-                activity.draining.store(true, Relaxed);
-                let grace = if activity.is_http2.load(Relaxed) { Duration::ZERO } else { DRAIN_GRACE };
-                tick.as_mut().reset(Instant::now() + grace);
-                continue;
-            }
-            () = &mut tick => tick.as_mut().reset(Instant::now() + watchdog.tick),
-        }
+            rung = alarm.next() => rung,
+        };
+        drop(alarm);
+        is_draining = rung == Some(true);
         let lapse = watchdog.inspect(&activity, is_closing);
         match lapse {
             Some(Lapse::SlowReader) => return listener.slow_readers.increment(1),

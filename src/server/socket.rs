@@ -1,5 +1,6 @@
 //! A client's socket, reporting what it does to the connection's [`Activity`].
 
+use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,6 +12,13 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::activity::{Activity, bump};
 use super::listener::Admission;
 use crate::model::{Body, Error, Outcome};
+
+/// Up to this size, copying a head and a body together for `send` costs less than `writev` does.
+const JOINED_BYTES: usize = 8 * 1024;
+
+thread_local! {
+    static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
 
 pub struct Socket<S> {
     pub stream: S,
@@ -81,7 +89,17 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<S> {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
+        let is_small = pieces.iter().map(|piece| piece.len()).sum::<usize>() <= JOINED_BYTES;
+        let stream = Pin::new(&mut self.stream);
+        let written = match pieces {
+            [only] => stream.poll_write(cx, only),
+            _ if is_small => JOINED.with_borrow_mut(|joined| {
+                joined.clear();
+                pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
+                stream.poll_write(cx, joined)
+            }),
+            _ => stream.poll_write_vectored(cx, pieces),
+        };
         self.note_write(written)
     }
 

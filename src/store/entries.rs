@@ -7,11 +7,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::redis::Patience::{Brief, Patient};
-use super::script::{self, Id, args};
+use super::script::{self, Argument, Arguments, Id, args};
 use super::signals::Signal;
 use super::{Redis, StoreError, random};
 use crate::model::time::{self, Millis};
-use crate::model::{Variant, Vary};
+use crate::model::{Variant, Vary, hex};
 
 /// Where one variant of one key lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,7 +42,7 @@ pub struct Attempt<'a> {
     /// A holder whose claim the caller has found to be void.
     pub steal: Option<u64>,
     /// What other nodes are told while the caller holds the lease. Nothing, only to look.
-    pub claim: Option<Bytes>,
+    pub claim: Option<&'a [u8]>,
 }
 
 pub enum Acquired {
@@ -73,7 +73,7 @@ pub struct Lease {
     pub token: u64,
     address: Address,
     keys: [Bytes; 3],
-    generation: Bytes,
+    generation: [u8; 16],
 }
 
 pub struct Commit<'a> {
@@ -85,26 +85,35 @@ pub struct Commit<'a> {
     pub max_variants: usize,
 }
 
-fn field(variant: Variant) -> Bytes {
-    match variant {
-        Variant(0) => Bytes::new(),
-        Variant(digest) => Bytes::copy_from_slice(&digest.to_be_bytes()),
+impl Argument for Variant {
+    fn write(self, arguments: &mut Arguments) {
+        let bytes = self.0.to_be_bytes();
+        Argument::write(if self.0 == 0 { &[] } else { &bytes[..] }, arguments);
     }
 }
 
 impl Redis {
-    fn generation_key(&self, slot: u64) -> Bytes {
-        self.key(format_args!("{slot:016x}"), "g")
+    /// The keys of the URL's generation, of the entry and of its lease, made in one buffer.
+    fn keys_at(&self, address: Address) -> [Bytes; 3] {
+        let namespace = self.settings.namespace.as_bytes();
+        let mut buffer = Vec::with_capacity(3 * (namespace.len() + 54));
+        let ends = [(b'g', None), (b'e', Some(address.digest)), (b'l', Some(address.name()))].map(
+            |(kind, name)| {
+                buffer.extend_from_slice(namespace);
+                buffer.extend_from_slice(b":{");
+                buffer.extend_from_slice(&hex(address.slot.into())[16..]);
+                buffer.extend_from_slice(&[b'}', b':', kind]);
+                buffer.extend(name.map(hex).iter().flatten());
+                buffer.len()
+            },
+        );
+        let all = Bytes::from(buffer);
+        [all.slice(..ends[0]), all.slice(ends[0]..ends[1]), all.slice(ends[1]..)]
     }
 
     /// A lease that has not been granted yet. Releasing it is harmless either way.
     pub fn lease_for(&self, address: Address) -> Lease {
-        let Address { slot, digest, .. } = address;
-        let key = |kind, name: u128| {
-            self.key(format_args!("{slot:016x}"), format_args!("{kind}{name:032x}"))
-        };
-        let keys = [self.generation_key(slot), key('e', digest), key('l', address.name())];
-        Lease { token: random(), address, keys, generation: Bytes::new() }
+        Lease { token: random(), address, keys: self.keys_at(address), generation: [0; 16] }
     }
 
     pub async fn acquire(
@@ -114,13 +123,13 @@ impl Redis {
     ) -> Result<Acquired, StoreError> {
         let arguments = args![
             attempt.vary.map_or("*".into(), Vary::to_text),
-            field(lease.address.variant),
+            lease.address.variant,
             attempt.seen.map(Id),
             Id(lease.token),
             attempt.steal.map(Id),
-            attempt.claim.clone().unwrap_or_default(),
+            attempt.claim.unwrap_or_default(),
             attempt.claim.map_or(0, |_| time::millis(self.settings.lease)),
-            [random().to_be_bytes(), [0; 8]].concat(),
+            &(u128::from(random()) << 64).to_be_bytes()[..],
         ];
         let mut reply = self.run(&script::ACQUIRE, &lease.keys, arguments, Brief).await?;
         Ok(match reply.number()? {
@@ -135,8 +144,7 @@ impl Redis {
                 Acquired::Held { holder: reply.id()?, left: reply.number()?, claim: reply.bytes()? }
             }
             4 => {
-                // A copy, so that a long fetch does not pin the connection's read buffer.
-                let generation = Bytes::copy_from_slice(&reply.bytes()?);
+                let generation = reply.bytes()?[..].try_into().map_err(|_| StoreError::Garbled)?;
                 Acquired::Granted(Lease { generation, ..lease.clone() })
             }
             _ => Acquired::Vacant,
@@ -148,26 +156,28 @@ impl Redis {
         loop {
             tokio::time::sleep(self.settings.lease / 4).await;
             let arguments = args![Id(lease.token), time::millis(self.settings.lease)];
-            let _ = Box::pin(self.run(&script::RENEW, &lease.keys, arguments, Brief)).await;
+            let _ = self.run(&script::RENEW, &lease.keys, arguments, Brief).await;
         }
     }
 
-    fn wake_arguments(&self, lease: &Lease) -> Vec<fred::types::Value> {
+    /// `room` is for the arguments that will follow.
+    fn wake_arguments(&self, lease: &Lease, room: usize) -> Arguments {
         let wake = Signal::LeaseEnded(lease.address.lease_id()).encode();
-        args![Id(lease.token), self.signals.fleet_channel.clone(), wake]
+        Arguments::with_capacity(256 + room)
+            .with(Id(lease.token))
+            .with(&self.signals.fleet_channel)
+            .with(&wake)
     }
 
     pub async fn commit(&self, lease: &Lease, commit: Commit<'_>) -> Result<(), StoreError> {
-        let mut arguments = self.wake_arguments(lease);
-        arguments.extend(args![
-            lease.generation.clone(),
-            commit.vary.to_text(),
-            field(commit.variant),
-            commit.envelope,
-            commit.keep.max(1),
-            commit.resident,
-            commit.max_variants,
-        ]);
+        let arguments = (self.wake_arguments(lease, commit.envelope.len()))
+            .with(&lease.generation[..])
+            .with(commit.vary.to_text())
+            .with(commit.variant)
+            .with(commit.keep.max(1))
+            .with(commit.resident)
+            .with(commit.max_variants)
+            .with(commit.envelope);
         self.run(&script::COMMIT, &lease.keys, arguments, Patient).await.map(drop)
     }
 
@@ -179,15 +189,19 @@ impl Redis {
         displace: bool,
     ) -> Result<(), StoreError> {
         let (note, kept) = note.unwrap_or_default();
-        let mut arguments = self.wake_arguments(lease);
-        arguments.extend(args![note, time::millis(kept), field(lease.address.variant), displace]);
+        let arguments = self.wake_arguments(lease, 0).with(args![
+            &note,
+            time::millis(kept),
+            lease.address.variant,
+            displace
+        ]);
         self.run(&script::RELEASE, &lease.keys, arguments, Patient).await.map(drop)
     }
 
     /// Purges everything that Redis holds for one URL, and voids the commits of running fetches.
     pub async fn end_generation(&self, slot: u64, soft: bool) -> Result<(), StoreError> {
         let arguments = args![soft.then(|| Id(random()))];
-        let keys = [self.generation_key(slot)];
-        self.run(&script::END_GENERATION, &keys, arguments, Patient).await.map(drop)
+        let keys = self.keys_at(Address { slot, digest: 0, variant: Variant::default() });
+        self.run(&script::END_GENERATION, &keys[..1], arguments, Patient).await.map(drop)
     }
 }

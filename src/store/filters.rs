@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::redis::Patience::{Brief, Patient};
-use super::script::{self, Argument, args};
+use super::script::{self, Arguments, args};
 use super::{Redis, StoreError, random};
 use crate::model::time::{MINUTE, Millis};
 
@@ -96,7 +96,7 @@ impl Redis {
         version: i64,
         bits: impl Iterator<Item = u64>,
     ) -> Result<bool, StoreError> {
-        let arguments = args![version].into_iter().chain(bits.map(Argument::into_value)).collect();
+        let arguments = bits.fold(args![version], Arguments::with);
         self.run(&script::FILTER_ADD, &self.filter_keys(guard), arguments, Brief).await?.flag()
     }
 }

@@ -141,8 +141,8 @@ impl Redis {
             events.len(),
             events.iter().any(is_wide),
             KEPT_EVENTS,
-            self.signals.fleet_channel.clone(),
-            Signal::LogGrew.encode(),
+            &self.signals.fleet_channel,
+            &Signal::LogGrew.encode(),
         ];
         let keys = ["log", "nodes"].map(|name| self.fleet_key(name));
         let mut reply = self.run(&script::APPEND, &keys, arguments, Patient).await?;

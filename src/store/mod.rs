@@ -6,6 +6,7 @@ mod entries;
 mod filters;
 mod log;
 mod migrations;
+mod pipe;
 mod rates;
 mod records;
 mod redis;

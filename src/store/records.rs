@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use bytes::Bytes;
-use fred::types::Value;
 use parking_lot::Mutex;
 
 use super::redis::Patience::Patient;
-use super::script::{self, Argument, Id, Reply, args};
+use super::script::{self, Arguments, Id, Reply, args};
 use super::{Redis, Store, StoreError};
 use crate::model::time::{self, Millis};
 
@@ -28,7 +27,7 @@ impl Memory {
 }
 
 /// A command's name, the index of its key from 1, and its other arguments.
-pub(super) type Command = (&'static str, usize, Vec<Value>);
+pub(super) type Command = (&'static str, usize, Arguments);
 
 impl Redis {
     pub(super) async fn commands(
@@ -36,10 +35,10 @@ impl Redis {
         keys: &[Bytes],
         commands: impl IntoIterator<Item = Command>,
     ) -> Result<Reply, StoreError> {
-        let flatten =
-            |(name, key, rest): Command| args![name, key, rest.len()].into_iter().chain(rest);
-        self.run(&script::COMMANDS, keys, commands.into_iter().flat_map(flatten).collect(), Patient)
-            .await
+        let add = |all: Arguments, (name, key, rest): Command| {
+            all.with(name).with(key).with(rest.count()).with(rest)
+        };
+        self.run(&script::COMMANDS, keys, commands.into_iter().fold(args![], add), Patient).await
     }
 }
 
@@ -89,10 +88,8 @@ impl Store {
                 Ok(())
             };
         };
-        let commands = [
-            ("HSET", 1, args![field.to_owned(), value]),
-            ("PEXPIRE", 1, args![time::millis(keep)]),
-        ];
+        let commands =
+            [("HSET", 1, args![field, value]), ("PEXPIRE", 1, args![time::millis(keep)])];
         redis.commands(&keys, commands).await.map(drop)
     }
 
@@ -111,7 +108,8 @@ impl Store {
                 Ok(())
             };
         };
-        let arguments = newer.into_iter().flat_map(|(name, value)| args![name, value]).collect();
+        let arguments =
+            newer.into_iter().fold(args![], |all, (name, value)| all.with(name).with(value));
         redis.run(&script::MERGE, &keys, arguments, Patient).await.map(drop)
     }
 
@@ -122,7 +120,7 @@ impl Store {
                 Ok(())
             };
         };
-        redis.commands(&keys, [("HDEL", 1, vec![field.to_owned().into_value()])]).await.map(drop)
+        redis.commands(&keys, [("HDEL", 1, args![field])]).await.map(drop)
     }
 
     /// Takes or extends this node's turn at a chore that one node does for the fleet. A node that

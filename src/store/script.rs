@@ -12,6 +12,7 @@ use fred::types::Value;
 use super::StoreError;
 
 const PRELUDE: &str = include_str!("scripts/prelude.lua");
+const BATCH: &str = include_str!("scripts/batch.lua");
 
 pub struct Script {
     pub source: Bytes,
@@ -19,11 +20,9 @@ pub struct Script {
 }
 
 impl Script {
-    /// `body` returns a table. The number to echo comes after its own arguments.
+    /// `body` reads `KEYS` and `ARGV` as if it were the only call, and returns a table.
     pub fn new(body: &str) -> Self {
-        let source = format!(
-            "{PRELUDE}\nlocal function run()\n{body}\nend\nreturn {{ tonumber(ARGV[#ARGV]), run() }}"
-        );
+        let source = format!("{PRELUDE}\nlocal function run(KEYS, ARGV)\n{body}\nend\n{BATCH}");
         Self { sha: fred::util::sha1_hash(&source).into(), source: source.into() }
     }
 }
@@ -53,41 +52,77 @@ scripts! {
     FILTER_SWAP = "filter_swap";
 }
 
-/// One argument of a script. Each travels as a separate string, so text can never become code.
+/// A call's arguments, packed into one string, which costs fred far less than a string for each.
+/// The script gets each as a string of its own, so text can never become code.
+#[derive(Default)]
+pub struct Arguments {
+    packed: Vec<u8>,
+    count: usize,
+}
+
+impl Arguments {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self { packed: Vec::with_capacity(bytes), count: 0 }
+    }
+
+    pub fn with(mut self, argument: impl Argument) -> Self {
+        argument.write(&mut self);
+        self
+    }
+
+    fn push(&mut self, bytes: &[u8]) {
+        // A MessagePack string with a 32-bit length.
+        self.packed.push(0xdb);
+        self.packed.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
+        self.packed.extend_from_slice(bytes);
+        self.count += 1;
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn into_packed(self) -> Bytes {
+        self.packed.into()
+    }
+}
+
 pub trait Argument {
-    fn into_value(self) -> Value;
+    fn write(self, arguments: &mut Arguments);
 }
 
 /// A random name, sent as 8 bytes.
 pub struct Id(pub u64);
 
 macro_rules! arguments {
-    ($($type:ty => |$value:ident| $convert:expr;)*) => {$(
+    ($($($type:ty),* => |$value:ident| $bytes:expr;)*) => {$($(
         impl Argument for $type {
-            fn into_value(self) -> Value {
+            fn write(self, arguments: &mut Arguments) {
                 let $value = self;
-                $convert
+                arguments.push($bytes);
             }
         }
-    )*};
+    )*)*};
 }
 
 arguments! {
-    Bytes => |bytes| Value::Bytes(bytes);
-    Vec<u8> => |bytes| Value::Bytes(bytes.into());
-    String => |text| Value::Bytes(text.into());
-    &'static str => |text| Value::Bytes(text.into());
-    i64 => |number| Value::Integer(number);
-    u64 => |number| Value::Integer(number as i64);
-    usize => |number| Value::Integer(number as i64);
-    bool => |flag| Value::Integer(flag.into());
-    Id => |id| Value::Bytes(Bytes::copy_from_slice(&id.0.to_be_bytes()));
-    Option<Id> => |id| id.map_or(Value::Bytes(Bytes::new()), Argument::into_value);
+    &[u8], &Bytes, Vec<u8>, &str, String => |bytes| bytes.as_ref();
+    i64, u64, usize => |number| itoa::Buffer::new().format(number).as_bytes();
+    bool => |flag| if flag { b"1" } else { b"0" };
+    Id => |id| &id.0.to_be_bytes();
+    Option<Id> => |id| id.map(|id| id.0.to_be_bytes()).as_ref().map_or(&[], |bytes| bytes);
+}
+
+impl Argument for Arguments {
+    fn write(self, arguments: &mut Arguments) {
+        arguments.packed.extend(self.packed);
+        arguments.count += self.count;
+    }
 }
 
 macro_rules! args {
     ($($argument:expr),* $(,)?) => {
-        vec![$($crate::store::script::Argument::into_value($argument)),*]
+        $crate::store::script::Arguments::with_capacity(160)$(.with($argument))*
     };
 }
 pub(super) use args;
@@ -132,6 +167,16 @@ impl Reply {
     pub fn id(&mut self) -> Result<u64, StoreError> {
         let bytes = self.bytes()?[..].try_into();
         bytes.map(u64::from_be_bytes).map_err(|_| StoreError::Garbled)
+    }
+
+    /// The next call's part of a batch's reply.
+    pub fn call_result(&mut self) -> Result<Self, StoreError> {
+        match self.item()? {
+            Value::String(error) => {
+                Err(StoreError::Refused(error.trim_start_matches("error: ").into()))
+            }
+            reply => Self::of(reply),
+        }
     }
 
     pub fn list(&mut self) -> Result<Self, StoreError> {

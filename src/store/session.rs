@@ -79,7 +79,7 @@ struct InUse<'a>(&'a Redis);
 
 impl Drop for InUse<'_> {
     fn drop(&mut self) {
-        self.0.client.store(None);
+        self.0.pipe.client.store(None);
         self.0.set_online(false);
     }
 }
@@ -140,7 +140,7 @@ async fn run_session(
         redis.incarnation.fetch_add(1, Relaxed);
         redis.signals.nudge_follower();
     };
-    redis.client.store(Some(Arc::new(commands.client.clone())));
+    redis.pipe.client.store(Some(Arc::new(commands.client.clone())));
     server_changed();
     loop {
         tokio::select! {
@@ -155,7 +155,7 @@ async fn run_session(
                 Err(RecvError::Closed) => return Ok("the subscription ended"),
             },
             _ = ticks.tick() => {
-                let healthy = std::mem::take(&mut echoed) & !redis.troubled.swap(false, Relaxed);
+                let healthy = std::mem::take(&mut echoed) & !redis.pipe.troubled.swap(false, Relaxed);
                 bad_ticks = if healthy { 0 } else { bad_ticks + 1 };
                 if bad_ticks >= BAD_TICKS_TO_REBUILD {
                     return Ok("it stopped answering");

@@ -164,7 +164,7 @@ impl Redis {
 
     /// Sends to one node or to all, without waiting.
     pub(super) fn signal(&self, node: Option<u64>, signal: &Signal) {
-        let Some(client) = self.client.load_full() else { return };
+        let Some(client) = self.pipe.client.load_full() else { return };
         let (channel, message) = (self.signals.channel(node), signal.encode());
         tokio::spawn(async move { client.publish::<(), _, _>(channel, message).await });
     }

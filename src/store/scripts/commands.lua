@@ -1,6 +1,6 @@
 -- Runs commands atomically. Each is a name, the index of its key, a count and that many arguments.
 local replies, at = {}, 1
-while at < #ARGV do
+while at <= #ARGV do
   local last = at + 2 + ARGV[at + 2]
   replies[#replies + 1] = heal(ARGV[at], KEYS[tonumber(ARGV[at + 1])], unpack(ARGV, at + 3, last))
   at = last + 1

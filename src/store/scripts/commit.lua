@@ -1,6 +1,6 @@
 -- Stores an entry, releases the lease and wakes its waiters. A late holder changes nothing.
 local generation_key, entry_key, lease_key = KEYS[1], KEYS[2], KEYS[3]
-local token, channel, wake, generation, vary, variant, envelope, keep_ms, held_ms, max_variants =
+local token, channel, wake, generation, vary, variant, keep_ms, held_ms, max_variants, envelope =
   unpack(ARGV)
 
 local holder, flag = lease_at(lease_key)

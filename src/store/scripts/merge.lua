@@ -1,5 +1,5 @@
 -- Sets each field that is absent or older. A value starts with its time, in 13 digits.
-for at = 1, #ARGV - 1, 2 do
+for at = 1, #ARGV, 2 do
   local stored = heal('HGET', KEYS[1], ARGV[at])
   if (stored and tonumber(stored:sub(1, 13)) or 0) < tonumber(ARGV[at + 1]:sub(1, 13)) then
     redis.call('HSET', KEYS[1], ARGV[at], ARGV[at + 1])

@@ -1,7 +1,11 @@
 -- Milliseconds on Redis's clock, which is the only one that the whole fleet shares.
+local clock
 local function now_ms()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+  if not clock then
+    local time = redis.call('TIME')
+    clock = time[1] * 1000 + math.floor(time[2] / 1000)
+  end
+  return clock
 end
 
 -- Lua would write a large number with an exponent.

@@ -18,7 +18,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let rules = QueryRules { ignored: Patterns::new(vec!["u*".into()]), sort: true };
     let url = rules.url(&typed.path, typed.query.as_deref());
     let sent = mapping.at_origin(&url);
-    assert_eq!(url::Url::parse(&sent).unwrap().as_str(), sent);
+    assert_eq!(&sent.as_str()["http://origin/base".len()..], levee::policy::url::strip_segments(&url, "/v1").unwrap_or(&url));
     let site = typed.authority.unwrap_or_default();
     let key = Key::new(1, &site, &[&url], None);
     assert_eq!((key.parts().site, key.parts().url), (site.as_str(), url.as_str()));
