@@ -29,23 +29,23 @@ def command(node: Server, *words: str) -> float:
 
 def memory() -> None:
     rows: list[list[object]] = []
-    for size, limit in [(100, 128), (2048, 128), (1 << 20, 128), (1 << 20, 256)]:
+    limit = 256
+    for size, clients in [(100, 128), (2048, 128), (1 << 20, 16), (1 << 20, 128)]:
         with Lab() as lab:
             node = lab.levee(lab.quick_origin(), lab.redis(), top=f'l1.max_size = "{limit}MiB"')
             idle = node.memory_mib()
             while node.metric("levee_l1_evictions_total") <= node.metric("levee_l1_entries"):
-                run(lab, node.port, Load(f"/fresh/{size}/", "distinct"), 5)
+                run(lab, node.port, Load(f"/fresh/{size}/", "distinct"), 5, clients)
             entries = node.metric("levee_l1_entries")
             overhead = (node.memory_mib() - idle) * 2**20 / entries - size
-            rows.append([f"{size:,}", limit, 1.2 * limit + 32, node.memory_mib("VmHWM"), f"{overhead:,.0f}"])
+            rows.append([f"{size:,}", clients, node.memory_mib("VmHWM"), f"{overhead:,.0f}" * (size < 1 << 20)])
     columns = [
         "Body bytes",
-        "l1.max_size MiB",
-        "1.2x + 32",
+        "Clients",
         "Peak resident MiB",
         "Bytes an entry, besides its body",
     ]
-    table("Endless distinct misses", columns, rows)
+    table(f"Endless distinct misses into {limit} MiB", columns, rows)
 
 
 def many_entries() -> None:

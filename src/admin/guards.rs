@@ -9,6 +9,7 @@ use axum::extract::State;
 use axum::response::Response;
 use http::{HeaderMap, StatusCode, header};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use utoipa::ToSchema;
 
@@ -45,11 +46,28 @@ pub struct AddRequest {
     ids: Vec<Id>,
 }
 
+/// Given as text or as a whole number, and kept as its hash.
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "an id must be text, or a whole number that fits in 64 bits")]
-pub enum Id {
-    Text(String),
-    Number(i64),
+#[serde(try_from = "Value")]
+struct Id(u64);
+
+impl TryFrom<Value> for Id {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let as_float = || {
+            value
+                .as_f64()
+                .filter(|n| n.fract() == 0.0 && n.abs() < i64::MAX as f64)
+                .map(|n| n as i64)
+        };
+        let text = value
+            .as_str()
+            .map(String::from)
+            .or_else(|| Some(value.as_i64().or_else(as_float)?.to_string()));
+        text.map(|text| Self(hash_id(text.as_bytes())))
+            .ok_or("an id must be text, or a whole number that fits in 64 bits")
+    }
 }
 
 fn guard_of(admin: &Admin, name: &str) -> Result<Arc<Guard>, Problem> {
@@ -138,18 +156,18 @@ pub async fn add(
 ) -> Result<Response, Problem> {
     let guard = guard_of(&admin, &route)?;
     let ids = match input::is_text(&headers) {
-        true => input::list(body, MAX_ADDED).await?.into_iter().map(Id::Text).collect(),
+        true => input::list(body, MAX_ADDED)
+            .await?
+            .iter()
+            .map(|id| Id(hash_id(id.as_bytes())))
+            .collect(),
         false => input::json::<AddRequest>(body).await?.ids,
     };
     input::within(ids.len(), MAX_ADDED, "ids")?;
-    let hash = |id: &Id| match id {
-        Id::Text(text) => hash_id(text.as_bytes()),
-        Id::Number(number) => hash_id(number.to_string().as_bytes()),
-    };
     let nodes = admin.engine.fleet.nodes().len();
     let mut receipt = Receipt { recorded: true, nodes, acknowledged: nodes };
     for batch in ids.chunks(ADDED_AT_ONCE) {
-        let events = guard.learn(&batch.iter().map(hash).collect::<Vec<_>>()).await;
+        let events = guard.learn(&batch.iter().map(|id| id.0).collect::<Vec<_>>()).await;
         receipt = receipt.and(admin.engine.fleet.announce(&events, PATIENCE).await);
         tokio::task::yield_now().await;
     }

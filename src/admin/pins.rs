@@ -16,6 +16,10 @@ use super::{Admin, Shared, input};
 use crate::cache::{Pin, UrlText};
 use crate::config::parse_duration;
 
+/// At least daily, since Redis keeps a pinned entry for only two days.
+const EVERY: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_hours(24);
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct PinList {
     pub pins: Vec<Pin>,
@@ -56,15 +60,8 @@ pub async fn list(State(admin): Shared) -> Json<PinList> {
     (status = 503, description = "Not recorded. Applied here, and sent when Redis returns.", body = Acknowledged),
 ))]
 pub async fn pin(State(admin): Shared, body: Body) -> Result<Response, Problem> {
-    let request: PinRequest = input::json(body).await?;
-    let every = match request.every {
-        Interval::Seconds(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        Interval::Text(text) => parse_duration(&text),
-    };
-    let every = every.ok_or(Problem::invalid(
-        "every must be a duration such as \"30s\", or a number of seconds",
-    ))?;
-    change(&admin, &request.url, Some(every)).await
+    let (url, every) = read(body).await?;
+    change(&admin, &url, Some(every)).await
 }
 
 /// Unpin a URL: its entry goes back to its usual lifetime
@@ -78,9 +75,24 @@ pub async fn pin(State(admin): Shared, body: Body) -> Result<Response, Problem> 
 pub async fn unpin(State(admin): Shared, uri: Uri, body: Body) -> Result<Response, Problem> {
     let url = match input::query(&uri, &["url"])?.remove("url").and_then(|mut urls| urls.pop()) {
         Some(url) => url,
-        None => input::json::<PinRequest>(body).await?.url,
+        None => read(body).await?.0,
     };
     change(&admin, &url, None).await
+}
+
+async fn read(body: Body) -> Result<(String, Duration), Problem> {
+    let PinRequest { url, every } = input::json(body).await?;
+    let every = match every {
+        Interval::Seconds(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Interval::Text(text) => parse_duration(&text),
+    };
+    let every = every.filter(|every| EVERY.contains(every));
+    Ok((
+        url,
+        every.ok_or(Problem::invalid(
+            "every must be a duration from 100ms to 1 day, such as \"30s\"",
+        ))?,
+    ))
 }
 
 async fn change(admin: &Admin, url: &str, every: Option<Duration>) -> Result<Response, Problem> {

@@ -13,7 +13,7 @@ use crate::policy::coding::Coding;
 use crate::purge::{Marks, Purged, Subject};
 
 /// Measured: moka's own records for a key, and the reference counts of an entry's buffers.
-const BOOKKEEPING: usize = 400;
+const BOOKKEEPING: usize = 560;
 /// The least time between two tries at starting a refresh.
 const REFRESH_PAUSE: Millis = 25;
 

@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 
 use super::entry::Entry;
 
+/// moka evicts only every few dozen inserts, which for larger entries would be far too much memory.
+const SETTLED_AT_ONCE: usize = 64 * 1024;
 const WRITE_LOCKS: usize = 64;
 
 /// One key's variants, oldest first. There is at least one, and all have the same `Vary`.
@@ -109,6 +111,9 @@ impl L1 {
             entries.push(entry.clone());
             true
         });
+        if new.body.len() >= SETTLED_AT_ONCE {
+            self.settle();
+        }
     }
 
     pub fn remove(&self, entry: &Entry) {

@@ -65,8 +65,8 @@ pub struct Engine {
     warm_jobs: warm::Jobs,
     buffers: Buffers,
     refreshes: Arc<Semaphore>,
-    /// Bounds the threads that compress.
-    recoders: Arc<Semaphore>,
+    /// Bounds the threads that compress, and with them the memory that they work in.
+    workers: Arc<Semaphore>,
 }
 
 impl Engine {
@@ -101,7 +101,7 @@ impl Engine {
             warm_jobs: warm::Jobs::default(),
             buffers: Buffers::new(config.limits.max_buffered.as_u64()),
             refreshes: Arc::new(Semaphore::new(config.limits.max_refreshes)),
-            recoders: Arc::new(Semaphore::new(
+            workers: Arc::new(Semaphore::new(
                 std::thread::available_parallelism().map_or(1, usize::from),
             )),
             store,
@@ -111,6 +111,19 @@ impl Engine {
         };
         engine.install(engine.build_routes(config)?);
         Ok(Arc::new(engine))
+    }
+
+    /// Does `work` off the request threads if it `is_slow`. Once begun, it is carried through.
+    async fn aside_if<T: Send + 'static>(
+        &self,
+        is_slow: bool,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Option<T> {
+        if !is_slow {
+            return Some(work());
+        }
+        let turn = self.workers.clone().acquire_owned().await;
+        tokio::task::spawn_blocking(move || (work(), turn).0).await.ok()
     }
 
     pub fn routes(&self) -> Arc<Routes> {

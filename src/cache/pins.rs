@@ -29,7 +29,6 @@ use crate::store::{Fields, StoreError};
 
 const TABLE: &str = "pins";
 const MAX_PINS: usize = 10_000;
-const EVERY: std::ops::RangeInclusive<Millis> = 100..=24 * HOUR;
 /// How long an unpinning is remembered, so that a node which missed it cannot undo it.
 const UNPINNED_KEPT: Millis = 24 * HOUR;
 const TICK: Duration = Duration::from_millis(100);
@@ -144,9 +143,6 @@ impl Engine {
     }
 
     fn check_pin(&self, url: &str, every: Millis) -> Result<(), BadTarget> {
-        if !EVERY.contains(&every) {
-            return Err(BadTarget::Malformed("every must be from 100ms to 1 day".into()));
-        }
         let asks = self.routes().asks_for(url, &HeaderMap::new(), Purpose::Pin { every })?;
         match asks.iter().any(Ask::is_cacheable) {
             true => Ok(()),

@@ -167,7 +167,14 @@ impl Engine {
         let shape = || from_entry(&entry, ask, outcome.clone(), time::now());
         let mut shaped = shape();
         if let Err(Lacks::Coding(coding)) = shaped {
-            Box::pin(self.recode(&entry, coding, ask.route.max_body())).await;
+            let (engine, entry, limit) = (self.clone(), entry.clone(), ask.route.max_body());
+            let recode = move || {
+                if entry.body_in(coding).is_none() {
+                    entry.recode(coding, limit);
+                    engine.l1.reweigh(&entry);
+                }
+            };
+            Box::pin(self.aside_if(true, recode)).await;
             shaped = shape();
         }
         match shaped {
@@ -177,19 +184,5 @@ impl Engine {
             }
             Err(_) => Box::pin(self.relay(ask, None, Forward::Request, Reason::Coding)).await,
         }
-    }
-
-    async fn recode(self: &Arc<Self>, entry: &Arc<Entry>, coding: Coding, limit: usize) {
-        let turn = self.recoders.clone().acquire_owned().await;
-        if entry.body_in(coding).is_some() {
-            return;
-        }
-        let (engine, entry) = (self.clone(), entry.clone());
-        let work = tokio::task::spawn_blocking(move || {
-            entry.recode(coding, limit);
-            engine.l1.reweigh(&entry);
-            drop(turn);
-        });
-        let _ = work.await;
     }
 }

@@ -199,9 +199,9 @@ impl Engine {
         tick: u64,
     ) -> Option<Arc<Entry>> {
         let (read_at, limit, bytes) = (time::now(), ask.route.max_body(), stored.envelope);
-        let envelope =
-            off_thread_if(bytes.len() > PACKED_INLINE / 4, move || Envelope::decode(&bytes, limit))
-                .await??;
+        let envelope = self
+            .aside_if(bytes.len() > PACKED_INLINE / 4, move || Envelope::decode(&bytes, limit))
+            .await??;
         if envelope.key != ask.key.as_bytes() || envelope.variant != search.variant {
             return None;
         }
@@ -267,10 +267,9 @@ impl Engine {
         let envelope = &entry.envelope;
         let pack = entry.coding == Some(Coding::Identity) && envelope.body.len() >= PACKED_FROM;
         let to_encode = entry.clone();
-        let encoded = off_thread_if(envelope.body.len() > PACKED_INLINE, move || {
-            to_encode.envelope.encode(pack)
-        })
-        .await;
+        let encoded = self
+            .aside_if(envelope.body.len() > PACKED_INLINE, move || to_encode.envelope.encode(pack))
+            .await;
         let now = time::now();
         let keep = entry.born + envelope.terms.lifetime.keep - now;
         let commit = Commit {
@@ -290,11 +289,4 @@ impl Engine {
 fn lease_wait_deadline(ask: &Ask, redis: &Redis) -> Millis {
     let origin = &ask.route.endpoint.origin.settings;
     time::now() + time::millis(origin.max_wait + 2 * origin.timeout + redis.lease_time())
-}
-
-async fn off_thread_if<T: Send + 'static>(
-    is_slow: bool,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Option<T> {
-    if is_slow { tokio::task::spawn_blocking(work).await.ok() } else { Some(work()) }
 }

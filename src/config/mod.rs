@@ -211,7 +211,7 @@ impl Default for Limits {
             idle_timeout: Duration::from_secs(75),
             drain_delay: Duration::ZERO,
             drain_timeout: Duration::from_secs(20),
-            max_buffered: ByteSize::mib(64),
+            max_buffered: ByteSize::mib(32),
             max_refreshes: 64,
         }
     }

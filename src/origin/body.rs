@@ -17,6 +17,7 @@ use crate::model::{self, Error};
 
 /// The unit of [`Buffers`]. A body smaller than this is not counted.
 const BLOCK: usize = 16 * 1024;
+const ROOM_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The cap on the bytes that all running fetches have buffered.
 #[derive(Clone)]
@@ -135,7 +136,7 @@ impl OriginBody {
         let shortfall = self.room.shortfall(size, buffers);
         if shortfall > 0 {
             // Only a body that holds no room yet may wait for some, or all could wait for each other.
-            let patience = if self.room.0.is_none() { self.idle_timeout } else { Duration::ZERO };
+            let patience = if self.room.0.is_none() { ROOM_PATIENCE } else { Duration::ZERO };
             let blocks = buffers.blocks.clone().acquire_many_owned(shortfall);
             let Ok(Ok(blocks)) = Box::pin(timeout(patience, blocks)).await else {
                 return Ok(Step::NoRoom);

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from servers import TOKEN, Lab, fetch, free_port
 
-FLAGS = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync --window-size=1240,1020"
+FLAGS = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync --window-size=1240,1260"
 MARKUP = "/missing/<img src=x onerror=document.title='run'>"
 
 
