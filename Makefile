@@ -18,7 +18,7 @@ lint:
 
 # Levee with other people's programs: real clients, Prometheus, Chromium and schemathesis.
 test-outside:
-	.ci/install redis peers prometheus node browser python
+	.ci/install redis peers prometheus node browser faketime python
 	cargo build --locked
 	$(OUTSIDE) target/tools/python/bin/python -m unittest discover -v -s tests/outside $(ONLY:%=-k %)
 

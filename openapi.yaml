@@ -157,7 +157,7 @@ paths:
         content:
           text/plain:
             schema:
-              $ref: '#/components/schemas/Lines'
+              $ref: '#/components/schemas/IdLines'
         required: true
       responses:
         '200':
@@ -963,6 +963,10 @@ components:
           items:
             $ref: '#/components/schemas/HotKey'
           description: Hottest first.
+    IdLines:
+      type: string
+      description: The same for a whole list of ids, which must not be JSON.
+      pattern: ^(?!\s*\[)[^\x00]*$
     L1Status:
       type: object
       required:

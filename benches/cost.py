@@ -87,6 +87,7 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "l2": ("L2 hit, 2 KiB (nginx: its local hit)", Load("/fresh/2048/", "cycle", KEYS), without_l1),
     "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone),
     "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), also_bare_proxy),
+    "write": ("A write, which Levee also purges", Load("/write/", "distinct", method="PUT"), with_nginx),
     "vary": ("Hit with Vary", Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}), with_nginx),
     "gzip": (
         "Hit, gzip of 2 KiB",
@@ -137,7 +138,11 @@ def measure(load: Load, cast: Cast, rounds: int, seconds: int) -> dict[str, list
             with OPENER.open(f"http://127.0.0.1:{origin.port}{load.path}1") as response:
                 load = replace(load, headers={"If-None-Match": response.headers["etag"]})
         for server in servers:
-            if load.scheme == "http" and not load.http2 and server.name != "bare socket":
+            if (load.scheme, load.method, load.http2) == (
+                "http",
+                "GET",
+                False,
+            ) and server.name != "bare socket":
                 fill(lab, server.port, load.path, load.keys)
             run(lab, server.port, load, 1)
         samples: dict[str, list[Sample]] = {server.name: [] for server in servers}

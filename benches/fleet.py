@@ -24,7 +24,11 @@ def start_fleet(lab: Lab, kind: str, origin: Server, route: str = "") -> list[Se
     if kind == "Levee":
         redis = lab.redis()
         return [lab.levee(origin, redis, route=route) for _ in range(NODES)]
-    peers: dict[str, Callable[[Server], Server]] = {"nginx": lab.nginx, "HAProxy": lab.haproxy, "Varnish": lab.varnish}
+    peers: dict[str, Callable[[Server], Server]] = {
+        "nginx": lab.nginx,
+        "HAProxy": lab.haproxy,
+        "Varnish": lab.varnish,
+    }
     return [peers[kind](origin) for _ in range(NODES)]
 
 

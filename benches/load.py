@@ -19,6 +19,7 @@ class Load:
     headers: dict[str, str] = field(default_factory=dict)
     scheme: str = "http"
     http2: bool = False
+    method: str = "GET"
 
     def anew(self) -> "Load":
         """For the distinct pattern, the same load on keys that no run has used."""
@@ -57,6 +58,7 @@ def start_wrk(
         load.pattern,
         str(load.keys),
         load.path,
+        load.method,
     ]
     return subprocess.Popen(pinned(lab.load_core, command), stdout=subprocess.PIPE, text=True)
 

@@ -2,7 +2,12 @@
 
 from html import escape
 
-COLOURS = {"Levee": "#0b7285", "Levee, no Redis": "#3bc9db", "bare socket": "#ced4da", "bare proxy": "#ced4da"}
+COLOURS = {
+    "Levee": "#0b7285",
+    "Levee, no Redis": "#3bc9db",
+    "bare socket": "#ced4da",
+    "bare proxy": "#ced4da",
+}
 PEER_COLOUR = "#868e96"
 LEFT, BARS, ROW = 330, 420, 15
 

@@ -1,4 +1,4 @@
--- wrk's requests. Arguments: a pattern, a number of keys, and the path that a key is added to.
+-- wrk's requests. Arguments: a pattern, a number of keys, the path that a key is added to, a method.
 --   zipf      key k with a weight of 1/k
 --   cycle     each key in turn
 --   distinct  never the same twice, counting from the number given
@@ -6,7 +6,7 @@ local next_request
 
 function init(args)
   local pattern, keys, path = args[1], tonumber(args[2]), args[3]
-  local before, after = wrk.format(nil, path .. '\1'):match('^(.*)\1(.*)$')
+  local before, after = wrk.format(args[4], path .. '\1'):match('^(.*)\1(.*)$')
   local key = 0
   if pattern == 'zipf' then
     local drawn = {}

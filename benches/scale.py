@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from statistics import median
 
+from fleet import calls
 from load import Client, Load, fill, finish_wrk, run, start_wrk, table
 from servers import LEVEE, TOKEN, Lab, Server, redis_memory_mib
 
@@ -38,7 +39,9 @@ def memory() -> None:
                 run(lab, node.port, Load(f"/fresh/{size}/", "distinct"), 5, clients)
             entries = node.metric("levee_l1_entries")
             overhead = (node.memory_mib() - idle) * 2**20 / entries - size
-            rows.append([f"{size:,}", clients, node.memory_mib("VmHWM"), f"{overhead:,.0f}" * (size < 1 << 20)])
+            rows.append(
+                [f"{size:,}", clients, node.memory_mib("VmHWM"), f"{overhead:,.0f}" * (size < 1 << 20)]
+            )
     columns = [
         "Body bytes",
         "Clients",
@@ -85,6 +88,7 @@ def streaming() -> None:
         os.truncate(upload, 1 << 30)
         for name, arguments, path in [
             ("Download", [], "/download/1024"),
+            ("Chunked download", [], "/chunked/1024"),
             ("Upload", ["-X", "POST", "-T", str(upload)], "/in"),
         ]:
             node = lab.levee(origin, None)
@@ -273,6 +277,23 @@ def redis_outages() -> None:
     )
 
 
+def takeover() -> None:
+    async def wait_behind_a_dead_holder(nodes: list[Server]) -> float:
+        holder, *others = [await Client.to(node.port) for node in nodes]
+        doomed = asyncio.create_task(holder.send("/1000/200/60/key"))
+        await asyncio.sleep(0.55)
+        doomed.cancel()
+        nodes[0].stop()
+        responses = await asyncio.gather(*(other.send("/1000/200/60/key") for other in others))
+        return max(response.seconds for response in responses) - 1
+
+    with Lab(pin=False) as lab:
+        origin, redis = lab.slow_origin(), lab.redis()
+        seconds = asyncio.run(wait_behind_a_dead_holder([lab.levee(origin, redis) for _ in range(3)]))
+        row: list[object] = [seconds, len(calls(origin)) - 1]
+    table("A lease holder is killed just after a renewal", ["Replaced after, s", "Further fetches"], [row])
+
+
 SCENARIOS: dict[str, Callable[[], None]] = {
     "memory": memory,
     "entries": many_entries,
@@ -284,4 +305,5 @@ SCENARIOS: dict[str, Callable[[], None]] = {
     "guard": guard,
     "pollution": junk_and_hit_ratio,
     "outages": redis_outages,
+    "takeover": takeover,
 }

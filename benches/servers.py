@@ -208,7 +208,7 @@ http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000;
             rf"location ~ ^/{kind}/(\d+)/ {{ try_files /$1.json =404; {rest} }}"
             for kind, rest in kinds.items()
         )
-        server = f"server {{ listen 127.0.0.1:{port} backlog=4096; root .; default_type application/json; {places} location / {{ return 404; }} }}"
+        server = f"server {{ listen 127.0.0.1:{port} backlog=4096; root .; default_type application/json; {places} location /write/ {{ return 204; }} location / {{ return 404; }} }}"
         return self._nginx("origin", self.load_core, server, port)
 
     def slow_origin(self) -> Server:

@@ -1,13 +1,14 @@
 """An origin that takes its time and counts its calls. Usage: slow_origin.py PORT
 
 /DELAY_MS/STATUS/MAX_AGE/anything answers so. /calls gives the time of each call since it was last
-asked. /download/MIB and any POST move large bodies.
+asked. /download/MIB, /chunked/MIB and any POST move large bodies.
 """
 
 import asyncio
 import json
 import sys
 import time
+from email.utils import formatdate
 
 MIB = 1 << 20
 calls: list[float] = []
@@ -34,11 +35,17 @@ async def answer(request: str, reader: asyncio.StreamReader, writer: asyncio.Str
         for _ in range(int(parts[1])):
             writer.write(bytes(MIB))
             await writer.drain()
+    elif parts[0] == "chunked":
+        writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncache-control: max-age=60\r\n\r\n")
+        for size in [MIB] * int(parts[1]) + [0]:
+            writer.write(b"%x\r\n%s\r\n" % (size, bytes(size)))
+            await writer.drain()
     else:
         called = time.time()
         calls.append(called)
         await asyncio.sleep(int(parts[0]) / 1000)
         lifetime = f"cache-control: max-age={parts[2]}\r\n" if parts[2] != "-" else ""
+        lifetime += f"date: {formatdate(usegmt=True)}\r\n"
         body = f"{called:.3f}".encode()
         writer.write(head(parts[1], len(body), lifetime) + body)
 

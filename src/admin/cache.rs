@@ -76,8 +76,12 @@ pub fn respond(status: StatusCode, answer: impl Serialize) -> Response {
     (status = 503, description = "Not recorded. Applied here, and resent when Redis returns.", body = Acknowledged),
 ))]
 pub async fn purge(State(admin): Shared, body: Body) -> Result<Response, Problem> {
-    let events = admin.engine.routes().purge_events(&input::json(body).await?)?;
-    let (status, answer) = Acknowledged::of(admin.engine.fleet.announce(&events, PATIENCE).await);
+    let (selection, routes) = (input::json(body).await?, admin.engine.routes());
+    let events = routes.purge_events(&selection)?;
+    let (status, mut answer) =
+        Acknowledged::of(admin.engine.fleet.announce(&events, PATIENCE).await);
+    answer.note =
+        answer.note.or(routes.uncached_url(&selection).map(|url| format!("no route caches {url}")));
     Ok(respond(status, answer))
 }
 

@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 use super::cache::{Acknowledged, PATIENCE, respond};
 use super::input::{self, Name};
-use super::openapi::Lines;
+use super::openapi::{IdLines, Lines};
 use super::problem::Problem;
 use super::{Admin, Shared};
 use crate::guard::{Guard, GuardStatus, hash_id};
@@ -97,7 +97,7 @@ pub async fn status(State(admin): Shared, Name(route): Name) -> Result<Json<Guar
 ///
 /// The list is streamed, and may be of any length. Ids that are added meanwhile are kept.
 #[utoipa::path(put, path = "/v1/guards/{route}", operation_id = "load_guard", params(("route" = String, Path)),
-    request_body(content = Lines, content_type = "text/plain"),
+    request_body(content = IdLines, content_type = "text/plain"),
     responses(
         (status = 200, description = "Every node has the new filter.", body = GuardChange),
         (status = 202, description = "Recorded, but a node has not answered.", body = GuardChange),

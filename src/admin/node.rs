@@ -18,6 +18,8 @@ use crate::model::Reason;
 use crate::origin::Origin;
 
 const REASONS_SHOWN: usize = 3;
+/// Fewer misses than this are only a cache that is filling.
+const WARMING_UP: u64 = 100;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct Status {
@@ -111,8 +113,10 @@ fn route_status(route: &Route) -> RouteStatus {
     }
     reasons.push(Advice {
         reason: "not-reused".into(),
-        requests: sum(&["miss", "revalidated"]),
-        meaning: "responses are stored, but expire or are evicted before they are asked for again"
+        requests: Some(sum(&["miss", "revalidated"]))
+            .filter(|&misses| misses >= WARMING_UP)
+            .unwrap_or(0),
+        meaning: "responses are stored, but few are asked for again while they are in the cache"
             .into(),
         mend:
             "raise ttl or l1.max_size, or list parameters that differ each time in key.ignore_query"

@@ -29,6 +29,11 @@ struct Api;
 #[schema(pattern = r"^[^\x00]*$")]
 pub struct Lines(#[expect(dead_code, reason = "only its schema is used")] String);
 
+/// The same for a whole list of ids, which must not be JSON.
+#[derive(ToSchema)]
+#[schema(pattern = r"^(?!\s*\[)[^\x00]*$")]
+pub struct IdLines(#[expect(dead_code, reason = "only its schema is used")] String);
+
 #[derive(ToSchema)]
 #[schema(
     pattern = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+:[^\x00-\x08\x0a-\x1f\x7f]*$",

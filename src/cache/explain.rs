@@ -103,7 +103,7 @@ impl Engine {
             Some(entry) => (None, summarise(entry, self.standing(entry, ask, now, now), now), None),
             None => {
                 let others = slot.iter().flat_map(|slot| slot.entries()).chain(&l2.entry);
-                let note = self.notes.latest(ask, variant).or(l2.note);
+                let note = self.notes.any(ask, variant).or(l2.note);
                 let (reason, meaning, mend) = self.absence(ask, others.collect(), note, now);
                 (Some(reason), format!("not stored: {meaning}"), mend)
             }
@@ -140,6 +140,17 @@ impl Engine {
             );
         }
         match note.map(|note| note.kind) {
+            Some(Kind::Unshared { reason })
+                if reason.blames_header() && ask.caller.header.is_none() =>
+            {
+                let blamed =
+                    ask.route.stats.reasons().into_iter().find(|(known, ..)| *known == reason);
+                let meaning = format!(
+                    "when it was last requested, {}",
+                    reason.describe(blamed.and_then(|(.., header)| header).as_ref())
+                );
+                return (reason.name().into(), meaning, Some(reason.mend().into()));
+            }
             Some(Kind::Unshared { reason }) => return because(reason, ask),
             Some(Kind::Failed { error, .. }) => {
                 return plainly(error.name(), format!("at the last fetch, {error}"));

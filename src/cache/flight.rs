@@ -11,7 +11,7 @@ use dashmap::mapref::entry::Entry as Place;
 use tokio::sync::{OwnedSemaphorePermit, SetOnce, oneshot};
 
 use super::entry::Entry;
-use super::fill::{Conclusion, Job, Own};
+use super::job::{Conclusion, Job, Own};
 use super::notes::Note;
 use super::shared::Turn;
 use super::{Ask, Engine, Search};

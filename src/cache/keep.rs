@@ -13,12 +13,11 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Engine;
 use super::entry::{Entry, Placing};
-use super::fill::{Conclusion, Fetched, Job, fail};
+use super::job::{Conclusion, Fetched, Job};
+use super::plan::Plan;
 use super::rescue::Failure;
 use super::respond::{Answer, Served};
-use crate::model::{
-    Audience, Body, Envelope, Error, Header, Lifetime, Outcome, Reason, Terms, Variant, Vary, time,
-};
+use crate::model::{Audience, Body, Envelope, Error, Header, Outcome, Reason, Variant, Vary, time};
 use crate::origin::{OriginBody, Room, Step};
 use crate::policy::coding::{self, Coding};
 use crate::policy::{conditional, fields, storage, vary};
@@ -27,28 +26,6 @@ use crate::policy::{conditional, fields, storage, vary};
 const PATIENCE: Duration = Duration::from_millis(200);
 /// A larger error page goes only to the client that fetched it.
 const SHARED_ERROR_BYTES: usize = 64 * 1024;
-
-pub(super) struct Plan {
-    pub terms: Terms,
-    pub vary: Vary,
-    pub variant: Variant,
-    pub unstored_fields: Vec<HeaderName>,
-}
-
-impl Plan {
-    /// For an entry that only shapes a response, and is never stored.
-    fn fleeting(fetched: &Fetched, vary: Vary, variant: Variant) -> Self {
-        let terms = Terms {
-            age_on_arrival: 0,
-            lifetime: Lifetime::default(),
-            audience: Audience::Plain,
-            meaning: fetched.reply.meaning,
-            rules: 0,
-            pinned: false,
-        };
-        Self { terms, vary, variant, unstored_fields: Vec::new() }
-    }
-}
 
 /// What a client that is given a body during its fetch is sent next.
 enum Piece {
@@ -81,7 +58,7 @@ impl Engine {
             None => Reason::Stream,
             Some(Err(error)) => {
                 tee.map(|pieces| pieces.send(Piece::Failed(error)));
-                return fail(job, error);
+                return job.fail(error);
             }
         };
         let Some(pieces) = tee else { return self.pass_on(job, fetched, reason) };
@@ -152,7 +129,7 @@ impl Engine {
             fetched.reply.body.buffer(SHARED_ERROR_BYTES, &self.buffers),
         );
         match (read.await, vary) {
-            (Ok(Err(broken)), _) => return fail(job, broken),
+            (Ok(Err(broken)), _) => return job.fail(broken),
             (Ok(Ok(Step::Complete)), Some(vary)) => {
                 let plan =
                     Plan::fleeting(&fetched, vary.clone(), vary::variant(&vary, &ask.headers));

@@ -11,19 +11,23 @@ mod fill;
 mod flight;
 mod forward;
 mod heat;
+mod job;
 mod keep;
 mod l1;
 mod lookup;
 mod notes;
 mod pins;
+mod plan;
 mod rescue;
 mod resolve;
 mod respond;
 mod routes;
 mod shared;
 mod targets;
+mod tunnel;
 mod upkeep;
 mod warm;
+mod writes;
 
 use std::sync::Arc;
 

@@ -74,8 +74,13 @@ fn name(ask: &Ask, variant: Variant) -> u128 {
 }
 
 impl Notes {
-    pub fn latest(&self, ask: &Ask, variant: Variant) -> Option<Note> {
-        self.0.get(&name(ask, variant)).map(|note| *note).filter(|note| note.concerns(ask))
+    /// Whoever's request it came from.
+    pub fn any(&self, ask: &Ask, variant: Variant) -> Option<Note> {
+        self.0.get(&name(ask, variant)).map(|note| *note)
+    }
+
+    fn latest(&self, ask: &Ask, variant: Variant) -> Option<Note> {
+        self.any(ask, variant).filter(|note| note.concerns(ask))
     }
 
     pub fn active(&self, ask: &Ask, variant: Variant, marks: &Marks, now: Millis) -> Option<Note> {

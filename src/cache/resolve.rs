@@ -6,8 +6,8 @@ use tokio::sync::oneshot;
 
 use super::ask::Purpose;
 use super::entry::Entry;
-use super::fill::{Conclusion, Job, Manner};
 use super::flight::{Joined, Landing, Source};
+use super::job::{Conclusion, Job, Manner};
 use super::lookup::standing_if_valid;
 use super::notes::{Kind, Note};
 use super::rescue::Failure;

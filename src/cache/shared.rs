@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::ask::Purpose;
 use super::entry::{Entry, Placing};
-use super::fill::{Conclusion, Job};
 use super::flight::{Landing, Source, known_tags};
+use super::job::{Conclusion, Job};
 use super::notes::{FAILURE_MEMORY, Kind, Note};
 use super::resolve::backing_off;
 use super::{Ask, Engine, Search};
@@ -239,7 +239,7 @@ impl Engine {
                     let note = postcard::from_bytes(&claim)
                         .ok()
                         .and_then(|c: Claim| c.note(left, tick, now));
-                    return Peek { entry: None, note: note.filter(|note| note.concerns(ask)) };
+                    return Peek { entry: None, note };
                 }
                 _ => break,
             }

@@ -81,6 +81,10 @@ impl Routes {
         for (index, url) in urls.iter().enumerate() {
             let url = Typed::parse(url)
                 .map_err(|problem| Malformed(format!("urls[{index}] {problem}")))?;
+            // Whoever writes this means the prefix, and purging too much is the lesser harm.
+            let as_prefix =
+                url.path.ends_with("/*").then(|| prefix_targets(&url.to_absolute_text()).ok());
+            targets.extend(as_prefix.flatten().into_iter().flatten());
             // A node with a newer configuration may have a route for it.
             let known = self.url_targets(&url);
             let unrouted =
@@ -110,6 +114,15 @@ impl Routes {
             targets.push(Target::route(name));
         }
         Ok(targets.into_iter().map(|target| Event::Purge { target, soft: *soft }).collect())
+    }
+
+    /// A URL in `selection` that no route caches, which is probably a slip.
+    pub fn uncached_url<'s>(&self, selection: &'s Selection) -> Option<&'s str> {
+        let is_uncached = |url: &&String| {
+            Typed::parse(url)
+                .is_ok_and(|url| !url.path.ends_with("/*") && self.url_targets(&url).is_empty())
+        };
+        selection.urls.iter().find(is_uncached).map(String::as_str)
     }
 
     /// `url` as each route that caches it would key it.

@@ -117,7 +117,10 @@ impl Engine {
         refresh: bool,
     ) -> Result<String, WarmError> {
         let mut seen = HashSet::new();
-        urls.retain(|url| seen.insert(blake3::hash(url.trim().as_bytes())));
+        // No URL starts like a comment.
+        urls.retain(|url| {
+            !url.starts_with('#') && seen.insert(blake3::hash(url.trim().as_bytes()))
+        });
         let job = Arc::new(Job {
             id: format!("{:016x}", store::random()),
             progress: Mutex::new(Progress { total: urls.len(), ..Progress::default() }),

@@ -29,7 +29,7 @@ pub struct Guard {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Replace the ids of a route's guard
+    /// Replace the ids of a route's guard with those in a file, one on each line
     Load {
         route: String,
         /// A file with an id on each line, or - for standard input

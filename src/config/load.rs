@@ -99,13 +99,24 @@ fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown field") {
         let unknown = quoted.next().unwrap_or_default();
-        return format!("unknown key; {}", suggestion(unknown, &quoted.collect::<Vec<_>>()));
+        let mend = match unknown {
+            "ignore_query" | "sort_query" | "ignore_headers" | "ignore_cookies" => {
+                format!("it belongs in a route, as key.{unknown}")
+            }
+            "listen" | "workers" | "trusted_proxies" | "credential_headers" => {
+                "it belongs at the top of the file, before any table".into()
+            }
+            _ => suggestion(unknown, &quoted.collect::<Vec<_>>()),
+        };
+        return format!("unknown key; {mend}");
     }
     if message.starts_with("missing field") {
         return format!("{} is missing; add it", quoted.next().unwrap_or_default());
     }
     match message.rsplit_once(", expected ").filter(|_| message.starts_with("invalid ")) {
-        Some((_, "a sequence")) => "must be a list; in TOML, start each item with [[…]]".into(),
+        Some((_, "a sequence")) => {
+            "must be a list; start each item with [[…]] in TOML, or with a dash in YAML".into()
+        }
         Some((_, expected)) => format!("must be {expected}"),
         None => message.into(),
     }

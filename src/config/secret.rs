@@ -47,6 +47,9 @@ impl FromValue for Secret {
             table.iter().next().and_then(|(kind, name)| Some((kind.as_str(), name.as_str()?)))
         });
         match (value, source) {
+            (Value::String(text), _) if text.contains("${") && text.contains('}') => {
+                Err("variables are not expanded in text; write { env = \"NAME\" }".into())
+            }
             (Value::String(text), _) => {
                 Self::trimmed(text).ok_or("is empty; give it a value".into())
             }

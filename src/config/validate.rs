@@ -103,6 +103,12 @@ fn check_node(config: &Config, problems: &mut Problems) {
     let sendable = |token: &super::Secret| token.expose().bytes().all(|b| b.is_ascii_graphic());
     let valid_token = admin.token.as_ref().is_none_or(sendable);
     problems.require(valid_token, "admin.token", "use only visible ASCII, with no spaces");
+    let has_unit = config.l1.max_size.as_u64() == 0 || config.l1.max_size >= ByteSize::kib(16);
+    problems.require(
+        has_unit,
+        "l1.max_size",
+        "a bare number is bytes; write a unit, as in \"256MiB\"",
+    );
     problems.at_least("l1.trust_offline", config.l1.trust_offline, Duration::from_secs(1));
     problems.require(config.workers.is_none_or(|n| n <= 1024), "workers", "set 1024 or fewer");
     for (key, timeout) in [
@@ -120,6 +126,10 @@ fn check_node(config: &Config, problems: &mut Problems) {
     if let Some(redis) = &config.redis {
         problems.name("redis.namespace", &redis.namespace);
         problems.at_least("redis.timeout", redis.timeout, tick);
+        for (key, time) in [("redis.timeout", redis.timeout), ("redis.lease", redis.lease)] {
+            let problem = "is over 30s; a bare number is seconds, so write a unit, as in \"100ms\"";
+            problems.require(time <= Duration::from_secs(30), key, problem);
+        }
         problems.at_least("redis.lease", redis.lease, 100 * tick);
     }
 }

@@ -47,6 +47,9 @@ pub fn scalar<T>(
     let text = match value {
         Value::String(text) => text.trim().to_owned(),
         Value::Number(_) | Value::Bool(_) => value.to_string(),
+        Value::Object(_) => {
+            return Err(format!("must be {expected}; in YAML, put quotes around text with braces"));
+        }
         _ => return Err(format!("must be {expected}")),
     };
     parse(&text).ok_or_else(|| format!("{text:?} is not valid; write {expected}"))
@@ -73,7 +76,9 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(text.trim()).ok(),
     };
-    duration.filter(|duration| *duration <= LONGEST)
+    // To humantime `1M` is a month, but people mean a minute as often.
+    let is_ambiguous = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
+    duration.filter(|duration| *duration <= LONGEST && !is_ambiguous)
 }
 
 /// A number from 0 up to, but not including, 1.

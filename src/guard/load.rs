@@ -57,6 +57,9 @@ impl Guard {
         let build = move || {
             let mut ids = 0;
             lines::read(text, |id| {
+                if ids == 0 && id.starts_with('[') {
+                    return Err("looks like JSON; put one id on each line".into());
+                }
                 building.insert(hash_id(id.as_bytes()));
                 ids += 1;
                 Ok(())

@@ -146,6 +146,11 @@ impl OriginBody {
         self.buffered.reserve_exact(size - self.buffered.len());
         while let Some(frame) = std::future::poll_fn(|cx| self.poll_rest(cx)).await {
             if let Ok(chunk) = frame?.into_data() {
+                let length = self.buffered.len();
+                if length + chunk.len() > self.buffered.capacity().max(8 * BLOCK) {
+                    // In few steps, since the allocator holds on to each smaller copy for a while.
+                    self.buffered.reserve_exact((7 * length).min(limit - length) + chunk.len());
+                }
                 self.buffered.extend_from_slice(&chunk);
                 return Ok(Step::Chunk(chunk));
             }

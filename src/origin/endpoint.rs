@@ -157,7 +157,11 @@ impl Endpoint {
         let response = origin.exchange(request, call.upload.as_ref()).await;
         let arrived = time::now();
         let answered = !response.as_ref().is_err_and(Error::is_origin_failure);
-        origin.members.report(member, answered, arrived);
+        if let (true, Err(error @ Error::OriginUnreachable)) =
+            (origin.members.report(member, answered, arrived), &response)
+        {
+            tracing::warn!(origin = origin.name, member = %urls[member], "{error}; log.level = \"debug\" gives causes");
+        }
 
         let (mut head, body) = response?.into_parts();
         forwarding::clean_response(&mut head.headers, head.version);

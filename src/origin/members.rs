@@ -71,12 +71,15 @@ impl Members {
         (0..self.members.len()).filter(move |&index| away(&self.members[index]) <= now)
     }
 
-    pub fn report(&self, index: usize, answered: bool, now: Millis) {
+    /// Gives true if a member that was thought to be alive has failed.
+    pub fn report(&self, index: usize, answered: bool, now: Millis) -> bool {
         let dead_until = &self.members[index].dead_until;
-        let until = if answered { LONG_AGO } else { now + SKIPPED_FOR };
-        if dead_until.load(Relaxed) != until {
+        let (was, until) =
+            (dead_until.load(Relaxed), if answered { LONG_AGO } else { now + SKIPPED_FOR });
+        if was != until {
             dead_until.store(until, Relaxed);
         }
+        was == LONG_AGO && !answered
     }
 
     pub fn pause(&self, index: usize, until: Millis) {

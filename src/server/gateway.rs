@@ -1,12 +1,10 @@
 //! The proxy's handler: checking a request, giving it to the engine, and finishing its response.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Instant;
 
 use arc_swap::ArcSwap;
-use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Version, header};
+use http::{HeaderMap, Method, Request, StatusCode, Version, header};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -15,15 +13,15 @@ use tokio_rustls::TlsAcceptor;
 
 use super::client_limit::ClientLimit;
 use super::cors::Cors;
+use super::finishing::Finishing;
+use super::head::{authority, check};
 use super::{Handled, Handler, Peer};
 use crate::cache::{Answer, Ask, Engine, Head, Routes};
 use crate::config::{Config, ConfigError, Limits};
 use crate::model::{Body, Error, Outcome, Response, time};
 use crate::origin::Upload;
-use crate::policy::{cookies, forwarding, routing};
-use crate::telemetry::{Observed, Observers, RouteStats};
-
-const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+use crate::policy::{cookies, forwarding};
+use crate::telemetry::{Observers, RouteStats};
 
 /// All that a reload replaces, so that a request sees one configuration throughout.
 struct Front {
@@ -68,53 +66,6 @@ pub struct Gateway {
     observers: Option<Arc<Observers>>,
     /// For requests that never reach a route.
     unrouted: Arc<RouteStats>,
-}
-
-/// What is still to be done for a request once it has an answer.
-struct Finishing {
-    started: Instant,
-    is_head: bool,
-    cors: Option<Box<HeaderMap>>,
-    observed: Option<Box<Observed>>,
-}
-
-impl Finishing {
-    fn finish(self, answer: Answer, stats: &RouteStats, waited: bool) -> Response {
-        let Answer { mut response, outcome, not_found } = answer;
-        if self.is_head {
-            drop_body(&mut response);
-        }
-        if let Some(cors) = &self.cors {
-            Cors::apply(cors, response.headers_mut());
-        }
-        let cache_status = outcome.cache_status();
-        if let Some(observed) = self.observed {
-            observed.finish(&mut response, &cache_status, self.started.elapsed());
-        }
-        response.headers_mut().append(CACHE_STATUS, cache_status);
-        // The origin's version is no business of the client's.
-        *response.version_mut() = Version::default();
-        match waited {
-            true => stats.count(&outcome, self.started.elapsed()),
-            false => stats.count_immediate(&outcome, || self.started.elapsed()),
-        }
-        if not_found {
-            stats.not_found.increment(1);
-        }
-        response
-    }
-
-    fn now(self, answer: Answer, stats: &RouteStats) -> Handled {
-        Handled::Now(self.finish(answer, stats, false))
-    }
-
-    fn later<F>(self, ask: Ask, answer: impl FnOnce(Ask) -> F + Send + 'static) -> Handled
-    where
-        F: Future<Output = Answer> + Send,
-    {
-        let stats = ask.route.stats.clone();
-        Handled::Later(Box::pin(async move { self.finish(answer(ask).await, &stats, true) }))
-    }
 }
 
 impl Gateway {
@@ -250,57 +201,6 @@ impl Handler for Arc<Gateway> {
     fn connection_settings(&self) -> (Limits, Option<TlsAcceptor>) {
         let front = self.front.load();
         (front.limits.clone(), front.tls.clone())
-    }
-}
-
-fn check(request: &Parts, limits: &Limits) -> Result<(), Error> {
-    let (max_url, max_head) = (limits.max_url.as_u64() as usize, limits.max_head.as_u64() as usize);
-    let target = request.uri.path_and_query().map_or("", |target| target.as_str());
-    let (mut size, mut hosts, mut has_via) = (0, 0, false);
-    for (name, value) in &request.headers {
-        size += name.as_str().len() + value.len() + ": \r\n".len();
-        hosts += usize::from(name == header::HOST);
-        has_via |= name == header::VIA;
-    }
-    if target.len() > max_url {
-        Err(Error::UrlTooLong { limit: max_url })
-    } else if size > max_head {
-        Err(Error::HeadTooLarge { limit: max_head })
-    } else if request.method == Method::CONNECT || !request.uri.path().starts_with('/') {
-        Err(Error::BadTarget)
-    } else if hosts > 1 {
-        Err(Error::BadHost)
-    } else if has_via && forwarding::has_looped(&request.headers) {
-        Err(Error::Loop)
-    } else {
-        Ok(())
-    }
-}
-
-/// The target's own authority outranks `Host` (RFC 9112 §3.2.2). Only HTTP/1.0 may have neither.
-fn authority<'a>(
-    target: &'a http::Uri,
-    host: Option<&'a HeaderValue>,
-    version: Version,
-) -> Result<Cow<'a, str>, Error> {
-    let named = target
-        .authority()
-        .map(|authority| authority.as_str())
-        .or(host.and_then(|host| host.to_str().ok()));
-    match named {
-        None if version == Version::HTTP_10 && host.is_none() => Ok(Cow::Borrowed("")),
-        named => named.and_then(routing::normal_authority).ok_or(Error::BadHost),
-    }
-}
-
-/// hyper would send a HEAD its body over HTTP/2.
-fn drop_body(response: &mut Response) {
-    let has_content =
-        !matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-    if let (Body::Whole(bytes), true) =
-        (std::mem::replace(response.body_mut(), Body::empty()), has_content)
-    {
-        response.headers_mut().entry(header::CONTENT_LENGTH).or_insert(bytes.len().into());
     }
 }
 

@@ -4,7 +4,9 @@ mod activity;
 mod client_limit;
 mod connection;
 mod cors;
+mod finishing;
 mod gateway;
+mod head;
 mod listener;
 mod socket;
 

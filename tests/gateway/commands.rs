@@ -132,7 +132,7 @@ async fn warm_and_purge_report_on_each_region_and_one_that_is_down_stops_no_othe
     .await;
     let regions = [Setup::new(&origin).start().await, Setup::new(&origin).start().await];
     let mut shell = Shell::new(&regions.each_ref());
-    shell.save("urls.txt", "\u{feff}/a\r\n\r\n/b \r\n");
+    shell.save("urls.txt", "\u{feff}# Pages\r\n/a\r\n\r\n/b \r\n");
     shell.save("utf16.txt", b"\xff\xfe/\0a\0");
     shell
         .expect("warm --file urls.txt", 0, &format!("{}: done: 2 stored", regions[1].admin_address))
@@ -163,6 +163,8 @@ async fn explain_and_status_name_the_reason_and_the_setting_that_mends_it() {
     }
     shell.expect("explain /a", 0, "stored, and fresh for").await;
     shell.expect("explain /a -H X-Org:7", 0, "key.ignore_headers").await;
+    node.get("/b").header("cookie", "_ga=1").await;
+    shell.expect("explain /b", 0, "(credentials: cookie)").await;
     shell.expect("status", 0, "3 x the origin states no lifetime").await;
     shell
         .expect("status", 0, "(unknown-header: x-org)\n    mend: add the header to key.headers")
@@ -178,6 +180,8 @@ async fn pins_and_guards_are_driven_from_the_command_line() {
     shell.save("empty.txt", "");
     shell.expect("guard load api ids.txt", 0, "loaded 2 ids on 1 of 1 nodes").await;
     shell.expect("guard load api empty.txt", 1, "empty.txt is empty").await;
+    shell.save("ids.json", "[1, 2]");
+    shell.expect("guard load api ids.json", 1, "line 1: looks like JSON").await;
     shell.expect("guard add api 3", 0, "added 1 ids").await;
     shell.expect("guard status api", 0, "about 3 ids").await;
     shell.expect("guard status list", 1, "has no guard").await;

@@ -26,8 +26,10 @@ async fn every_kind_of_purge_reaches_both_tiers_of_every_node() {
     let setup =
         Setup::new(&origin).redis(&redis).path("/users/{id}").route("tags = [\"user:{id}\"]");
     let nodes: [_; 3] = setup.fleet().await;
-    for (round, selection) in
-        every_kind().into_iter().chain([json!({ "tags": ["user:1"] })]).enumerate()
+    for (round, selection) in every_kind()
+        .into_iter()
+        .chain([json!({ "tags": ["user:1"] }), json!({ "urls": ["/users/*"] })])
+        .enumerate()
     {
         for node in &nodes {
             assert_eq!(node.get("/users/1").await.text(), (round + 1).to_string(), "{selection}");
@@ -35,7 +37,11 @@ async fn every_kind_of_purge_reaches_both_tiers_of_every_node() {
         let got = nodes[round % 3].try_purge(selection).await;
         assert_eq!((got.status, got.json()), (200, json!({ "nodes": 3, "acknowledged": 3 })));
     }
-    assert_eq!(setup.start().await.get("/users/1").await.text(), "8");
+    assert_eq!(
+        nodes[0].try_purge(json!({ "urls": ["/user/1"] })).await.json()["note"],
+        "no route caches /user/1"
+    );
+    assert_eq!(setup.start().await.get("/users/1").await.text(), "9");
     assert!(origin.seen().iter().all(|seen| seen.header("if-none-match").is_empty()));
 }
 
@@ -293,4 +299,31 @@ async fn a_malformed_purge_changes_nothing() {
     }
     assert_eq!(levee.try_purge(json!({ "urls": vec!["/a"; 10_001] })).await.status, 422);
     assert!(levee.get("/a").await.is_hit());
+}
+
+#[tokio::test]
+async fn a_copy_that_is_on_its_way_from_l2_does_not_outlive_a_purge() {
+    let origin = Origin::start(|seen| Reply::fresh(format!("version {}", seen.number))).await;
+    let (redis, gate) = (Redis::start().await, Gate::closed());
+    gate.open();
+    let (url, replies) = redis.behind(&gate).await;
+    let purger = Setup::new(&origin).redis(&redis).start().await;
+    let copier = Setup::new(&origin)
+        .top(&format!("redis = {{ url = {url:?}, timeout = 10 }}"))
+        .start()
+        .await;
+    purger.get("/a").await;
+    purger.has_in_l2("/a", &[]).await;
+    gate.close();
+    let early = copier.get("/a").start();
+    eventually("Redis has sent the old copy", async || {
+        String::from_utf8_lossy(&replies.lock()).contains("version 1")
+    })
+    .await;
+    let purge = purger.try_purge(json!({ "urls": ["/a"] })).start();
+    eventually("it is recorded", async || redis.call("XLEN levee:{fleet}:log") == 2).await;
+    gate.open();
+    assert_eq!(purge.await.unwrap().status, 200);
+    assert_eq!(copier.get("/a").await.text(), "version 2");
+    early.await.unwrap();
 }

@@ -17,7 +17,7 @@ async fn entries_stay_unless_their_keys_meaning_changes_and_a_new_ttl_applies_to
     levee.reload_with(&with("ttl = 100000\nkey.headers = [\"x-org\"]")).await;
     assert_eq!(levee.get("/a").await.text(), "2");
     let answer =
-        levee.reload_with(&with("key.headers = [\"x-org\"]").top("l1.max_size = 1000")).await;
+        levee.reload_with(&with("key.headers = [\"x-org\"]").top("l1.max_size = 100000")).await;
     assert_eq!(answer.json()["needs_restart"], json!(["l1"]));
     assert_eq!(levee.get("/a").await.cache(), "fwd=uri-miss; detail=no-lifetime");
 }

@@ -1,11 +1,16 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
+use std::sync::Arc;
 
+use futures_util::StreamExt;
+use parking_lot::Mutex;
 use serde_json::Value;
 use tempfile::TempDir;
+use tokio::io::{AsyncWriteExt, copy};
+use tokio_util::io::{InspectReader, ReaderStream};
 
-use super::{Process, eventually, free_port};
+use super::{Gate, Process, eventually, free_port};
 
 /// `LEVEE_TEST_REDIS` names another server to test against.
 fn program() -> String {
@@ -71,6 +76,41 @@ impl Redis {
 
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// Another way in, whose replies wait at `gate`. Also gives all that Redis has replied.
+    pub async fn behind(&self, gate: &Gate) -> (String, Arc<Mutex<Vec<u8>>>) {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("redis://{}", listener.local_addr().unwrap());
+        let (port, gate, replies) = (self.port, gate.clone(), Arc::<Mutex<Vec<u8>>>::default());
+        let seen = replies.clone();
+        tokio::spawn(async move {
+            while let Ok((client, _)) = listener.accept().await {
+                let server = tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+                let ((mut from_client, mut to_client), (from_server, mut to_server)) =
+                    (client.into_split(), server.into_split());
+                let (gate, seen, (near, mut far)) =
+                    (gate.clone(), seen.clone(), tokio::io::duplex(1 << 20));
+                tokio::spawn(async move {
+                    let mut from_server =
+                        InspectReader::new(from_server, |bytes| seen.lock().extend(bytes));
+                    let held = async {
+                        let mut chunks = ReaderStream::new(near);
+                        while let Some(chunk) = chunks.next().await {
+                            gate.clone().pass().await;
+                            to_client.write_all(&chunk?).await?;
+                        }
+                        Ok(())
+                    };
+                    tokio::try_join!(
+                        copy(&mut from_client, &mut to_server),
+                        copy(&mut from_server, &mut far),
+                        held
+                    )
+                });
+            }
+        });
+        (url, replies)
     }
 
     /// Words are separated by spaces.
