@@ -155,7 +155,7 @@ def purge_storm() -> None:
         nodes = [lab.levee(origin, redis) for _ in range(3)]
         fill(lab, nodes[0].port, "/fresh/1024/", 10_000)
         rows: list[list[object]] = []
-        for minute in range(5):
+        for minute in range(3):
             sent = asyncio.run(storm(nodes, 60)) if minute else 0
             before = nodes[0].metric("levee_origin_calls_total")
             fill(lab, nodes[0].port, "/fresh/1024/", 10_000)

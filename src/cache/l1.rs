@@ -11,9 +11,12 @@ use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
 use super::entry::Entry;
+use crate::model::Sightings;
 
 /// moka evicts only every few dozen inserts, which for larger entries would be far too much memory.
 const SETTLED_AT_ONCE: usize = 64 * 1024;
+/// About the least that an entry weighs.
+const BYTES_PER_SIGHTING: u64 = 1024;
 const WRITE_LOCKS: usize = 64;
 
 /// One key's variants, oldest first. There is at least one, and all have the same `Vary`.
@@ -37,9 +40,11 @@ pub struct L1 {
     cache: moka::sync::Cache<Bytes, Slot, RandomState>,
     /// A change reads a slot and writes it back. Readers never take these.
     write_locks: [Mutex<()>; WRITE_LOCKS],
-    lock_hasher: RandomState,
+    hasher: RandomState,
     /// Keys put in, less those taken out. A listener for evictions would lock each key it inserts.
     admitted: AtomicU64,
+    /// Keys that have been turned away once.
+    turned_away: Sightings,
 }
 
 impl L1 {
@@ -56,8 +61,9 @@ impl L1 {
             max_size,
             cache,
             write_locks,
-            lock_hasher: RandomState::default(),
+            hasher: RandomState::default(),
             admitted: 0.into(),
+            turned_away: Sightings::new((max_size / BYTES_PER_SIGHTING).min(1 << 24) as usize),
         }
     }
 
@@ -77,7 +83,7 @@ impl L1 {
         key: &Bytes,
         change: impl FnOnce(&mut smallvec::SmallVec<[Arc<Entry>; 2]>) -> bool,
     ) {
-        let _lock = self.write_locks[self.lock_hasher.hash_one(key) as usize % WRITE_LOCKS].lock();
+        let _lock = self.write_locks[self.hasher.hash_one(key) as usize % WRITE_LOCKS].lock();
         let mut entries: smallvec::SmallVec<_> =
             self.peek(key).map(|slot| slot.entries().into()).unwrap_or_default();
         let was_held = !entries.is_empty();
@@ -89,9 +95,22 @@ impl L1 {
         }
         match &entries[..] {
             [] => self.cache.invalidate(key),
+            _ if !was_held && self.turns_away(key) => {}
             [entry] => self.cache.insert(key.clone(), Slot::One(entry.clone())),
             _ => self.cache.insert(key.clone(), Slot::Many(entries.into_vec().into())),
         }
+    }
+
+    /// When nearly full, L1 takes a key only at its second offer. moka's own counts fade under a
+    /// flood of junk, until a key seen once can push out one that is in steady use.
+    fn turns_away(&self, key: &Bytes) -> bool {
+        if self.size() < self.max_size - self.max_size / 32 {
+            return false;
+        }
+        let hash = self.hasher.hash_one(key);
+        let is_new = !self.turned_away.contains(hash);
+        self.turned_away.insert(hash);
+        is_new
     }
 
     /// Leaves in place a copy that arrived later and that `is_valid`.

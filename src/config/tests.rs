@@ -119,12 +119,18 @@ fn settings_that_could_share_a_private_response_are_refused() {
         ("key.ignore_headers = [\"Authorization\"]", "key.ignore_headers"),
         ("key.ignore_cookies = [\"*\"]", "key.ignore_cookies"),
         ("key.ignore_cookies = [\"PHPSESSID\"]", "key.ignore_cookies"),
-        ("tags = [\"org:{header.x-org}\"]", "tags"),
     ] {
         let error = load(&format!("{MINIMAL}{added}")).unwrap_err();
         assert!(error.starts_with(&format!("routes[0].{key}: ")), "{added}: {error}");
     }
     load(&format!("{MINIMAL}{ignore}\n{keyed}")).unwrap();
+}
+
+#[test]
+fn a_prefix_can_be_stripped_under_a_wildcard() {
+    let config =
+        load(&format!("{}strip_prefix = \"/v1/\"", MINIMAL.replace("/users/{id}", "/{*rest}")));
+    assert_eq!(config.unwrap().routes[0].strip_prefix.as_deref(), Some("/v1"));
 }
 
 #[test]

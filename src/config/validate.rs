@@ -9,7 +9,6 @@ use super::load::suggestion;
 use super::{Config, ConfigError, GuardId, Origin, Route};
 use crate::policy::caller::HeaderRules;
 use crate::policy::cookies::{self, IgnoredCookies};
-use crate::policy::freshness::Strategy;
 use crate::policy::routing::{self, Table};
 use crate::policy::storage::Ignorable;
 use crate::policy::tags::Piece;
@@ -202,7 +201,9 @@ fn check_address(route: &Route, problems: &mut Problems) {
         problems.require(bare, "host", "must be one host name, with no scheme, port or wildcard");
     }
     if let Some(prefix) = &route.strip_prefix {
-        let leads = crate::policy::url::strip_segments(path, prefix).is_some();
+        // Under a parameter or a wildcard, it is stripped from the requests that have it.
+        let is_under = path.split_once('{').is_some_and(|(lead, _)| prefix.starts_with(lead));
+        let leads = is_under || crate::policy::url::strip_segments(path, prefix).is_some();
         let problem = format!("must be the first whole segments of the path {path}, with no {{…}}");
         problems.require(leads && !prefix.contains('{'), "strip_prefix", problem);
     }
@@ -211,14 +212,6 @@ fn check_address(route: &Route, problems: &mut Problems) {
 fn check_lifetimes(route: &Route, problems: &mut Problems) {
     let can_override = !route.override_ttl || route.ttl.is_some();
     problems.require(can_override, "override_ttl", "needs a ttl; add one");
-    let windows = [
-        ("stale_while_revalidate", route.stale_while_revalidate),
-        ("stale_if_error", route.stale_if_error),
-    ];
-    for (key, window) in windows.into_iter().filter(|_| route.strategy == Strategy::Mutex) {
-        let problem = "the mutex strategy never serves stale; remove this, or choose auto";
-        problems.require(window.is_none_or(|window| window.is_zero()), key, problem);
-    }
     if let Some(wait) = route.wait_timeout {
         problems.at_least("wait_timeout", wait, Duration::from_millis(1));
     }
@@ -248,7 +241,7 @@ fn check_parameters(route: &Route, problems: &mut Problems) {
     let rate_fits = (1e-7..=0.5).contains(&guard.false_positive_rate.0);
     problems.require(rate_fits, "guard.false_positive_rate", "set from 0.0000001 to 0.5");
     problems.require(guard.capacity <= LARGEST_GUARD, "guard.capacity", "set a billion or fewer");
-    problems.at_least("guard.reload_every", guard.reload_every, Duration::from_secs(1));
+    problems.at_least("guard.reload_every", guard.reload_every, Duration::from_millis(250));
 }
 
 fn check_cors(route: &Route, problems: &mut Problems) {
@@ -289,16 +282,6 @@ fn check_privacy(route: &Route, origin: &Origin, rules: &HeaderRules, problems: 
             let spares_sessions =
                 !pattern.bytes().all(|b| b == b'*') && !cookies::names_a_session(pattern);
             problems.require(spares_sessions, "key.ignore_cookies", problem);
-        }
-    }
-    for piece in route.tags.iter().flat_map(|tag| tag.pieces()) {
-        if let Piece::Header(name) = piece {
-            // Callers who share an entry would otherwise find it tagged for only the first of them.
-            let keyed =
-                rules.keyed.contains(name) || rules.keyed.iter().any(|k| rules.is_credential(k));
-            let problem =
-                format!("{name} is not in the key, so a purge could miss; add it to key.headers");
-            problems.require(keyed, "tags", problem);
         }
     }
     let ignored = &route.ignore_response_headers;

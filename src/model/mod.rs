@@ -7,6 +7,7 @@ mod event;
 mod key;
 mod outcome;
 mod recent;
+mod sightings;
 pub mod time;
 
 pub use body::{Body, BoxError};
@@ -16,6 +17,7 @@ pub use event::{Event, Stamp, Target, mark};
 pub use key::{Key, KeyParts, Variant, Vary, hex};
 pub use outcome::{Forward, Outcome, Reason, Tier};
 pub use recent::Recent;
+pub use sightings::Sightings;
 
 /// What the gateway sends to a client.
 pub type Response = http::Response<Body>;

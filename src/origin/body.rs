@@ -149,7 +149,8 @@ impl OriginBody {
                 let length = self.buffered.len();
                 if length + chunk.len() > self.buffered.capacity().max(8 * BLOCK) {
                     // In few steps, since the allocator holds on to each smaller copy for a while.
-                    self.buffered.reserve_exact((7 * length).min(limit - length) + chunk.len());
+                    // Pages that are never written take no memory.
+                    self.buffered.reserve_exact((63 * length).min(limit - length) + 32 * BLOCK);
                 }
                 self.buffered.extend_from_slice(&chunk);
                 return Ok(Step::Chunk(chunk));

@@ -1,7 +1,7 @@
 //! One origin: its connections, its secrets, and a single exchange with one of its members.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
@@ -14,7 +14,7 @@ use super::limits::Limits;
 use super::members::Members;
 use super::{OriginBody, Priority, Upload};
 use crate::config::{self, ConfigError};
-use crate::model::{Error, Meaning, time};
+use crate::model::{Error, Meaning, Sightings, time};
 use crate::store::Store;
 use crate::telemetry::Metrics;
 
@@ -30,8 +30,8 @@ pub struct Origin {
     pub(super) members: Members,
     client: reqwest::Client,
     set_headers: Vec<(HeaderName, HeaderValue)>,
-    /// Fingerprints of URLs that have answered with success. A collision only forgets one.
-    known: Box<[AtomicU32]>,
+    /// The URLs that have answered with success.
+    known: Sightings,
     results: [Counter; RESULTS.len()],
     calls: AtomicU64,
     duration: Histogram,
@@ -68,7 +68,7 @@ impl Origin {
             members: Members::new(settings.url.len()),
             client,
             set_headers: set_headers.collect(),
-            known: (0..REMEMBERED_URLS).map(|_| AtomicU32::new(0)).collect(),
+            known: Sightings::new(REMEMBERED_URLS),
             results: RESULTS.map(|result| {
                 metrics.counter("levee_origin_calls_total", &[label, ("result", result)])
             }),
@@ -78,14 +78,9 @@ impl Origin {
         })
     }
 
-    fn known_slot(&self, url: u64) -> (&AtomicU32, u32) {
-        (&self.known[url as usize % REMEMBERED_URLS], (url >> 32) as u32 | 1)
-    }
-
     /// Whether the URL with this hash has answered with success lately.
     pub fn knows(&self, url: u64) -> bool {
-        let (slot, fingerprint) = self.known_slot(url);
-        slot.load(Relaxed) == fingerprint
+        self.known.contains(url)
     }
 
     pub(super) fn record(&self, url: u64, result: Result<Meaning, Error>) {
@@ -97,8 +92,7 @@ impl Origin {
         self.results[index].increment(1);
         self.calls.fetch_add(1, Relaxed);
         if result == Ok(Meaning::Success) {
-            let (slot, fingerprint) = self.known_slot(url);
-            slot.store(fingerprint, Relaxed);
+            self.known.insert(url);
         }
     }
 

@@ -102,7 +102,8 @@ async fn mutex_never_serves_stale_even_on_errors() {
         _ => Reply::status(500, "down"),
     })
     .await;
-    let levee = Setup::new(&origin).route("strategy = \"mutex\"").start().await;
+    let levee =
+        Setup::new(&origin).route("strategy = \"mutex\"\nstale_if_error = 600").start().await;
     levee.get("/a").await;
     assert_eq!(levee.get("/a").await.text(), "down");
 }
@@ -149,4 +150,23 @@ async fn l1_keeps_within_its_size() {
     }
     assert!(levee.metric(&["levee_l1_bytes"]).await <= 204_800.0);
     assert!((5.0..=10.0).contains(&levee.metric(&["levee_l1_entries"]).await));
+}
+
+#[tokio::test]
+async fn junk_does_not_push_keys_out_of_a_full_l1() {
+    let origin = Origin::counting().await;
+    let levee = Setup::new(&origin).top("l1.max_size = \"128KiB\"").start().await;
+    let kept = |key| format!("/kept/{key}");
+    for key in (0..20).chain(0..20) {
+        levee.get(&kept(key)).await;
+    }
+    for key in 0..1500 {
+        levee.get(&format!("/junk/{key}")).await;
+        // Reading the size also brings it up to date, which matters only for so small a cache.
+        assert!(key > 150 || levee.metric(&["levee_l1_bytes"]).await <= 131_072.0);
+    }
+    assert!(levee.metric(&["levee_l1_evictions_total"]).await > 1000.0);
+    for key in 0..20 {
+        assert!(levee.get(&kept(key)).await.is_hit());
+    }
 }
