@@ -80,7 +80,7 @@ def main() -> int:
     table("Failing", ["Test", "Kind", "Result"], reasons)
     table(f"http-cache-tests {VERSION}", ["Kind", "Tests", "Passed", "Failed outside age-parse"], totals)
 
-    explained = set(re.findall(r"`([\w-]+)`", Path(ROOT / "docs/conformance.md").read_text())) & set(tests)
+    explained = set(re.findall(r"`([^`]+)`", Path(ROOT / "docs/conformance.md").read_text())) & set(tests)
     for name in sorted(explained ^ set(failed)):
         print(
             f"{name}: {'passes now; remove it from' if name in explained else 'fails; explain it in'} docs/conformance.md"
