@@ -120,10 +120,7 @@ async fn a_redis_that_goes_back_in_time_cannot_undo_a_purge() {
 async fn a_purge_that_redis_loses_is_resent_to_a_node_that_had_not_heard() {
     let origin = Origin::counting().await;
     let redis = Redis::start().await;
-    let setup = Setup::new(&origin).redis(&redis);
-    let (purger, sleeper) = (setup.start().await, setup.spawn().await);
-    sleeper.get("/a").await;
-    sleeper.process().signal("STOP");
+    let (purger, sleeper) = Setup::new(&origin).redis(&redis).pair_with_one_frozen("/a").await;
     assert_eq!(purger.try_purge(json!({ "urls": ["/a"] })).await.status, 202);
     redis.call("FLUSHALL");
     sleeper.process().signal("CONT");
@@ -176,10 +173,7 @@ async fn nodes_that_start_together_migrate_once_and_a_newer_schema_is_left_alone
 async fn a_purge_that_is_lost_while_it_awaits_a_node_is_resent() {
     let origin = Origin::counting().await;
     let redis = Redis::start().await;
-    let setup = Setup::new(&origin).redis(&redis);
-    let (purger, sleeper) = (setup.start().await, setup.spawn().await);
-    sleeper.get("/a").await;
-    sleeper.process().signal("STOP");
+    let (purger, sleeper) = Setup::new(&origin).redis(&redis).pair_with_one_frozen("/a").await;
     let purge = purger.try_purge(json!({ "urls": ["/a"] })).start();
     eventually("it is recorded", async || redis.call("XLEN levee:{fleet}:log") == 2).await;
     redis.call("FLUSHALL");

@@ -259,10 +259,7 @@ async fn a_purge_without_redis_is_503_applies_here_and_arrives_later() {
 async fn a_node_that_has_fallen_behind_the_log_forgets_all_it_had() {
     let origin = Origin::counting().await;
     let redis = Redis::start().await;
-    let setup = Setup::new(&origin).redis(&redis);
-    let (purger, sleeper) = (setup.start().await, setup.spawn().await);
-    sleeper.get("/a").await;
-    sleeper.process().signal("STOP");
+    let (purger, sleeper) = Setup::new(&origin).redis(&redis).pair_with_one_frozen("/a").await;
     join_all(["/a", "/b"].map(|path| purger.try_purge(json!({ "urls": [path] })).into_future()))
         .await;
     purger.try_purge(json!({ "urls": ["/c"] })).await;

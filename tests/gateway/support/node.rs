@@ -84,6 +84,14 @@ impl Setup {
     pub async fn spawn(&self) -> Levee {
         Levee::spawn(&self.to_toml(), &[]).await
     }
+
+    /// A running node, and one that is frozen with `target` in its L1.
+    pub async fn pair_with_one_frozen(&self, target: &str) -> (Levee, Levee) {
+        let (running, frozen) = (self.start().await, self.spawn().await);
+        frozen.get(target).await;
+        frozen.process().signal("STOP");
+        (running, frozen)
+    }
 }
 
 pub struct Levee {
