@@ -36,7 +36,7 @@ pub use warm::WarmStarted;
 use crate::cache::Engine;
 use crate::config::{ConfigError, Limits, Secret};
 use crate::model::Body;
-use crate::server::{Handled, Handler, Peer};
+use crate::server::{Handled, Handler, Peer, Workers};
 use problem::Problem;
 
 const MAX_CONNECTIONS: usize = 1024;
@@ -45,6 +45,7 @@ pub type Reload = Box<dyn Fn() -> Result<Reloaded, ConfigError> + Send + Sync>;
 
 pub struct Admin {
     pub engine: Arc<Engine>,
+    pub workers: Arc<Workers>,
     pub token: Arc<ArcSwap<Secret>>,
     pub ready: AtomicBool,
     pub reload: Reload,

@@ -189,8 +189,7 @@ pub async fn reload(State(admin): Shared) -> Result<Json<Reloaded>, Problem> {
 /// Read the metrics in Prometheus's text format
 #[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The metrics.", body = String)))]
 pub async fn metrics(State(admin): Shared) -> impl IntoResponse {
-    let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
-    admin.engine.metrics.gauge("levee_tasks", &[]).set(tasks as f64);
+    admin.engine.metrics.gauge("levee_tasks", &[]).set(admin.workers.tasks() as f64);
     let text = tokio::task::spawn_blocking(move || admin.engine.render_metrics()).await;
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text.unwrap_or_default())
 }

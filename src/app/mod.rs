@@ -13,6 +13,7 @@ use anyhow::{Context, bail};
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 pub use process::run;
@@ -20,7 +21,7 @@ pub use process::run;
 use crate::admin::{Admin, AdminHandler, token};
 use crate::cache::Engine;
 use crate::config::{Config, ConfigError, Sources};
-use crate::server::{self, Gateway, Listener};
+use crate::server::{self, Gateway, Listener, Workers};
 use crate::store::{SCHEMA, Store};
 use crate::telemetry::Metrics;
 use reload::Reloader;
@@ -40,6 +41,7 @@ pub struct Node {
     admin_listener: Arc<Listener<AdminHandler>>,
     follower: AbortOnDropHandle<()>,
     _tasks: [AbortOnDropHandle<()>; 3],
+    _workers: DropGuard,
 }
 
 /// Everything that `levee serve` would refuse, short of opening a socket.
@@ -91,12 +93,18 @@ impl Node {
         let configured_token = token::configured(&config.admin)?;
         let proxy_socket = listen("listen", "--listen", config.listen)?;
         let admin_socket = listen("admin.listen", "--admin-listen", config.admin.listen)?;
+        let stop = CancellationToken::new();
+        let _workers = stop.clone().drop_guard();
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = Workers::start(config.workers.unwrap_or(cores), &stop)
+            .context("cannot start the threads; lower workers")?;
         let token =
             Arc::new(ArcSwap::from_pointee(configured_token.unwrap_or_else(token::generated)));
         let reloader =
             Reloader::new(config, sources, gateway.clone(), token.clone(), &engine.metrics);
         let admin = Arc::new(Admin {
             engine: engine.clone(),
+            workers: workers.clone(),
             token,
             ready: false.into(),
             reload: Box::new(move || reloader.reload()),
@@ -105,10 +113,11 @@ impl Node {
         let node = Self {
             address: proxy_socket.local_addr()?,
             admin_address: admin_socket.local_addr()?,
-            proxy_listener: Listener::new("proxy", gateway.clone(), &engine.metrics),
+            proxy_listener: Listener::new("proxy", gateway.clone(), workers, &engine.metrics),
             admin_listener: Listener::new(
                 "admin",
                 AdminHandler::new(admin.clone()),
+                Workers::start(1, &stop)?,
                 &engine.metrics,
             ),
             follower: supervise("follower", &engine, |engine| async move {
@@ -119,6 +128,7 @@ impl Node {
                 supervise("engine", &engine, |engine| async move { engine.run().await }),
                 supervise("client limit", &gateway, |gateway| async move { gateway.run().await }),
             ],
+            _workers,
             admin,
             gateway,
         };

@@ -14,12 +14,7 @@ pub fn run(config: Config, sources: Sources, on_ready: impl FnOnce(&Node)) -> an
     logs::start(&config.log);
     // The usual soft limit of 1,024 descriptors is far below `limits.max_connections`.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
-    let workers =
-        config.workers.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from));
-    // With one core, handing tasks between threads would be all cost.
-    let mut builder =
-        if workers == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-    let runtime = builder.worker_threads(workers).enable_all().build()?;
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
         let [mut terminate, mut interrupt, mut hang_up] = [
             signal(SignalKind::terminate())?,

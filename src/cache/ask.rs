@@ -55,7 +55,7 @@ pub struct Ask {
     authority: String,
     version: Version,
     peer: Option<IpAddr>,
-    digest: OnceLock<u128>,
+    address: OnceLock<Address>,
 }
 
 impl Routes {
@@ -87,7 +87,7 @@ impl Routes {
             authority: if method.is_safe() { String::new() } else { authority.into() },
             version: head.version,
             peer: head.peer,
-            digest: OnceLock::new(),
+            address: OnceLock::new(),
             method,
             headers,
             key,
@@ -157,8 +157,9 @@ impl Ask {
     }
 
     pub(super) fn address(&self, variant: Variant) -> Address {
-        let digest = *self.digest.get_or_init(|| self.key.digest());
-        Address { slot: mark::url(self.url()), digest, variant }
+        let work_out =
+            || Address { slot: mark::url(self.url()), digest: self.key.digest(), variant };
+        Address { variant, ..*self.address.get_or_init(work_out) }
     }
 
     /// What purges can be aimed at before the response, and its tags, are known.
@@ -198,10 +199,14 @@ impl Ask {
         let passed = self.headers.iter().filter(|&(name, _)| {
             name != header::EXPECT && (!forwarding::is_client_view(name.as_str()) || is_keyed(name))
         });
+        let mut has_etags = false;
         for (name, value) in passed {
+            has_etags |= name == header::IF_MATCH || name == header::IF_NONE_MATCH;
             headers.append(name, value.clone());
         }
-        conditional::restore_etags(&mut headers);
+        if has_etags {
+            conditional::restore_etags(&mut headers);
+        }
         headers.append(header::VIA, forwarding::via(self.version));
         headers.entry(X_REQUEST_ID).or_insert_with(|| forwarding::request_id(fastrand::u128(..)));
         if let Some(hops) =

@@ -17,6 +17,8 @@ const BOOKKEEPING: usize = 560;
 /// The least time between two tries at starting a refresh.
 const REFRESH_PAUSE: Millis = 25;
 
+static SERIALS: AtomicU64 = AtomicU64::new(0);
+
 /// The body in each coding. An inner `None` is one that cannot be made.
 type Codings = [OnceLock<Option<Bytes>>; Coding::ALL.len()];
 
@@ -24,6 +26,8 @@ pub struct Entry {
     pub envelope: Envelope,
     /// The same on every node that has this copy.
     pub id: u64,
+    /// No other entry in this process has the same.
+    pub serial: u64,
     pub route_mark: u64,
     /// When its age was zero.
     pub born: Millis,
@@ -60,6 +64,7 @@ impl Entry {
         let codings = placing.earlier.filter(same_body).map(|earlier| earlier.codings.clone());
         Self {
             id: placing.id,
+            serial: SERIALS.fetch_add(1, Relaxed),
             route_mark: route.mark,
             born: placing.arrived - envelope.terms.age_on_arrival,
             obtained: placing.obtained,
@@ -185,7 +190,7 @@ impl Entry {
     }
 }
 
-/// Allocators round a size up to one of four steps between powers of two.
+/// The allocator rounds a size up to one of four steps between powers of two.
 fn allocated(size: usize) -> usize {
-    size.next_multiple_of((size.next_power_of_two() / 8).clamp(16, 64 * 1024))
+    size.next_multiple_of((size.next_power_of_two() / 8).max(16))
 }

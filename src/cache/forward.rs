@@ -1,5 +1,6 @@
 //! Calling the origin, and the requests that go straight there: writes, upgrades and the like.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use http::{HeaderMap, Method, header};
 use super::ask::Purpose;
 use super::rescue::{Failure, without_stale};
 use super::resolve::within_wait_timeout;
-use super::respond::{Answer, Served};
+use super::respond::Answer;
 use super::{Ask, Engine};
 use crate::guard::Verdict;
 use crate::model::{Audience, Body, Error, Forward, Meaning, Outcome, Reason, Response, mark};
@@ -19,20 +20,16 @@ use crate::policy::{forwarding, tags};
 
 impl Answer {
     pub(super) fn relayed(head: Parts, body: Body, meaning: Meaning, outcome: Outcome) -> Self {
-        Self {
-            response: Response::from_parts(head, body),
-            outcome,
-            not_found: meaning == Meaning::NotFound,
-        }
+        Self::new(Response::from_parts(head, body), outcome, meaning == Meaning::NotFound)
     }
 }
 
-impl Failure {
+impl Failure<Answer> {
     pub(super) fn relaying(reply: Reply, why: Forward) -> Self {
         let error = Error::OriginFailed { status: reply.head.status.as_u16() };
         let outcome = Outcome::Failed { why: Some(why), error };
         let answer = Answer::relayed(reply.head, reply.body.into_body(), reply.meaning, outcome);
-        Self { error, reply: Some(Box::new(Served::Answer(answer))) }
+        Self { error, reply: Some(Box::new(answer)) }
     }
 }
 
@@ -94,7 +91,7 @@ impl Engine {
     }
 
     /// Answers a request that is not [cacheable](Ask::is_cacheable), or that has a body.
-    pub async fn pass(self: Arc<Self>, ask: Ask, upload: Option<Upload>) -> Answer {
+    pub async fn pass(self: Arc<Self>, ask: Arc<Ask>, upload: Option<Upload>) -> Answer {
         if ask.method.is_safe() {
             let (why, reason) = match ask.route.settings.cache {
                 _ if !ask.is_read() => (Forward::Method, Reason::Method),
@@ -108,27 +105,25 @@ impl Engine {
 
     pub(super) async fn relay(
         self: &Arc<Self>,
-        ask: &Ask,
+        ask: &Arc<Ask>,
         upload: Option<Upload>,
         why: Forward,
         reason: Reason,
     ) -> Answer {
-        let relayed = within_wait_timeout(ask, self.try_relay(ask, upload, why, reason)).await;
-        relayed.unwrap_or_else(|failure| match (failure.error, without_stale(ask, why, failure)) {
-            (_, Served::Answer(answer)) => answer,
-            (error, Served::Entry { .. }) => Answer::error(error, Some(why)),
-        })
+        let relayed =
+            within_wait_timeout(ask, pin!(self.try_relay(ask, upload, why, reason))).await;
+        relayed.unwrap_or_else(|failure| without_stale(ask, why, failure))
     }
 
     /// On a route with `wait_timeout` the call outlasts the wait, so that its slot stays taken and
     /// the breaker learns how it ended.
     pub(super) async fn try_relay(
         self: &Arc<Self>,
-        ask: &Ask,
+        ask: &Arc<Ask>,
         upload: Option<Upload>,
         why: Forward,
         reason: Reason,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Answer, Failure<Answer>> {
         if ask.route.settings.wait_timeout.is_none() {
             return self.relay_call(ask, upload, why, reason).await;
         }
@@ -144,7 +139,7 @@ impl Engine {
         upload: Option<Upload>,
         why: Forward,
         reason: Reason,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Answer, Failure<Answer>> {
         let is_known = ask.pass_guard().await?;
         let (reply, _) =
             self.call(ask, ask.method.clone(), &|| ask.origin_headers(), upload, is_known).await?;

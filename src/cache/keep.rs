@@ -142,7 +142,7 @@ impl Engine {
             }
             _ => {}
         }
-        job.answer(Err(Failure::relaying(fetched.reply, job.search.why)));
+        job.answer(Err(Failure::relaying(fetched.reply, job.search.why).served()));
         Conclusion::Failed { error, reply }
     }
 

@@ -6,18 +6,18 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use bytes::Bytes;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
 use super::entry::Entry;
 use crate::model::Sightings;
 
-/// moka evicts only every few dozen inserts, which for larger entries would be far too much memory.
-const SETTLED_AT_ONCE: usize = 64 * 1024;
 /// About the least that an entry weighs.
 const BYTES_PER_SIGHTING: u64 = 1024;
+const FREE_FOOTPRINT: u64 = 4 << 20;
 const WRITE_LOCKS: usize = 64;
+/// No key has this name.
+const BALLAST: u64 = 0;
 
 /// One key's variants, oldest first. There is at least one, and all have the same `Vary`.
 #[derive(Clone)]
@@ -35,9 +35,18 @@ impl Slot {
     }
 }
 
+#[derive(Clone)]
+enum Held {
+    Slot(Slot),
+    /// moka cannot be resized, so this takes up the room that has been set aside.
+    Ballast(u32),
+}
+
 pub struct L1 {
     pub max_size: u64,
-    cache: moka::sync::Cache<Bytes, Slot, RandomState>,
+    /// By a hash of the key, which saves reading a key's bytes at each step of a search.
+    cache: moka::sync::Cache<u64, Held, RandomState>,
+    set_aside: Mutex<u32>,
     /// A change reads a slot and writes it back. Readers never take these.
     write_locks: [Mutex<()>; WRITE_LOCKS],
     hasher: RandomState,
@@ -51,15 +60,19 @@ impl L1 {
     pub fn new(max_size: u64) -> Self {
         let cache = moka::sync::Cache::builder()
             .max_capacity(max_size)
-            .weigher(|_, slot: &Slot| {
-                let bytes: usize = slot.entries().iter().map(|entry| entry.weight()).sum();
-                bytes.try_into().unwrap_or(u32::MAX)
+            .weigher(|_, held| match held {
+                Held::Slot(slot) => {
+                    let bytes: usize = slot.entries().iter().map(|entry| entry.weight()).sum();
+                    bytes.try_into().unwrap_or(u32::MAX)
+                }
+                Held::Ballast(bytes) => *bytes,
             })
             .build_with_hasher(RandomState::default());
         let write_locks = std::array::from_fn(|_| Mutex::new(()));
         Self {
             max_size,
             cache,
+            set_aside: Mutex::new(0),
             write_locks,
             hasher: RandomState::default(),
             admitted: 0.into(),
@@ -67,23 +80,37 @@ impl L1 {
         }
     }
 
+    fn name(&self, key: &[u8]) -> u64 {
+        self.hasher.hash_one(key).max(BALLAST + 1)
+    }
+
+    /// Two keys with one name would push each other out, but neither is taken for the other.
+    fn find(&self, name: u64, key: &[u8]) -> Option<Slot> {
+        match self.cache.get(&name)? {
+            Held::Slot(slot) if slot.entries()[0].envelope.key == key => Some(slot),
+            _ => None,
+        }
+    }
+
     /// Counts as a request for the key, which is what earns it room.
     pub fn get(&self, key: &[u8]) -> Option<Slot> {
-        self.cache.get(key)
+        self.find(self.name(key), key)
     }
 
     /// Does not count for a key that is absent, or junk would seem as popular as real keys.
     pub fn peek(&self, key: &[u8]) -> Option<Slot> {
-        self.cache.contains_key(key).then(|| self.cache.get(key)).flatten()
+        let name = self.name(key);
+        self.cache.contains_key(&name).then(|| self.find(name, key)).flatten()
     }
 
     /// `change` gives false to leave the slot as it was.
     fn edit(
         &self,
-        key: &Bytes,
+        key: &[u8],
         change: impl FnOnce(&mut smallvec::SmallVec<[Arc<Entry>; 2]>) -> bool,
     ) {
-        let _lock = self.write_locks[self.hasher.hash_one(key) as usize % WRITE_LOCKS].lock();
+        let name = self.name(key);
+        let _lock = self.write_locks[name as usize % WRITE_LOCKS].lock();
         let mut entries: smallvec::SmallVec<_> =
             self.peek(key).map(|slot| slot.entries().into()).unwrap_or_default();
         let was_held = !entries.is_empty();
@@ -93,23 +120,23 @@ impl L1 {
         if was_held == entries.is_empty() {
             self.admitted.fetch_add(if was_held { u64::MAX } else { 1 }, Relaxed);
         }
-        match &entries[..] {
-            [] => self.cache.invalidate(key),
-            _ if !was_held && self.turns_away(key) => {}
-            [entry] => self.cache.insert(key.clone(), Slot::One(entry.clone())),
-            _ => self.cache.insert(key.clone(), Slot::Many(entries.into_vec().into())),
-        }
+        let slot = match &entries[..] {
+            [] => return self.cache.invalidate(&name),
+            _ if !was_held && self.turns_away(name) => return,
+            [entry] => Slot::One(entry.clone()),
+            _ => Slot::Many(entries.into_vec().into()),
+        };
+        self.cache.insert(name, Held::Slot(slot));
     }
 
     /// When nearly full, L1 takes a key only at its second offer. moka's own counts fade under a
     /// flood of junk, until a key seen once can push out one that is in steady use.
-    fn turns_away(&self, key: &Bytes) -> bool {
-        if self.size() < self.max_size - self.max_size / 32 {
+    fn turns_away(&self, name: u64) -> bool {
+        if self.cache.weighted_size() < self.max_size - self.max_size / 32 {
             return false;
         }
-        let hash = self.hasher.hash_one(key);
-        let is_new = !self.turned_away.contains(hash);
-        self.turned_away.insert(hash);
+        let is_new = !self.turned_away.contains(name);
+        self.turned_away.insert(name);
         is_new
     }
 
@@ -130,9 +157,37 @@ impl L1 {
             entries.push(entry.clone());
             true
         });
-        if new.body.len() >= SETTLED_AT_ONCE {
-            self.settle();
+    }
+
+    /// Settles L1, and gives up as much as half of it while running fetches hold `footprint` bytes. A footprint
+    /// that is small beside L1 evicts nothing.
+    pub fn make_room_for(&self, footprint: u64) {
+        self.set_aside(footprint, |earlier| earlier);
+    }
+
+    /// The same, but it also takes back some room. Idle connections and the allocator hold on to
+    /// their memory for a while, so this is gradual.
+    pub fn take_room_back(&self, footprint: u64) {
+        self.set_aside(footprint, |earlier| earlier / 8 * 7);
+    }
+
+    fn set_aside(&self, footprint: u64, kept: fn(u32) -> u32) {
+        let excess =
+            footprint.saturating_sub(FREE_FOOTPRINT + self.max_size / 16).min(self.max_size / 2);
+        let mut set_aside = self.set_aside.lock();
+        let bytes = excess.try_into().unwrap_or(u32::MAX).max(kept(*set_aside));
+        if bytes == 0 {
+            self.cache.invalidate(&BALLAST);
+        } else {
+            // moka may refuse a new key, unless it weighs nothing. It never refuses a change.
+            if !self.cache.contains_key(&BALLAST) {
+                self.cache.insert(BALLAST, Held::Ballast(0));
+                self.settle();
+            }
+            self.cache.insert(BALLAST, Held::Ballast(bytes));
         }
+        *set_aside = bytes;
+        self.settle();
     }
 
     pub fn remove(&self, entry: &Entry) {
@@ -149,7 +204,8 @@ impl L1 {
 
     /// Visits every entry, so it belongs off the request threads.
     pub fn retain(&self, is_wanted: impl Fn(&Entry) -> bool) {
-        for (_, slot) in &self.cache {
+        for (_, held) in &self.cache {
+            let Held::Slot(slot) = held else { continue };
             slot.entries()
                 .iter()
                 .filter(|entry| !is_wanted(entry))
@@ -170,10 +226,12 @@ impl L1 {
     }
 
     pub fn size(&self) -> u64 {
-        self.cache.weighted_size()
+        let set_aside = self.set_aside.lock();
+        self.cache.weighted_size().saturating_sub((*set_aside).into())
     }
 
     pub fn len(&self) -> u64 {
-        self.cache.entry_count()
+        let set_aside = self.set_aside.lock();
+        self.cache.entry_count().saturating_sub((*set_aside > 0).into())
     }
 }

@@ -15,6 +15,8 @@ use crate::policy::{forwarding, vary};
 
 /// Too short a freshness to be worth refreshing ahead of.
 const LEAST_SPAN: Millis = 200;
+/// moka evicts only every few dozen inserts, which for larger entries would be far too much memory.
+const SETTLED_AT_ONCE: usize = 64 * 1024;
 
 /// What is known so far about where a request's response is.
 #[derive(Clone)]
@@ -162,6 +164,9 @@ impl Engine {
     pub(super) fn keep_in_l1(&self, entry: &Arc<Entry>, route: &Route, now: Millis) {
         if self.is_valid(entry, now) {
             self.l1.put(entry, route.settings.max_variants, |rival| self.is_valid(rival, now));
+        }
+        if entry.envelope.body.len() >= SETTLED_AT_ONCE {
+            self.l1.make_room_for(self.buffers.footprint());
         }
     }
 }

@@ -10,6 +10,7 @@ mod explain;
 mod fill;
 mod flight;
 mod forward;
+mod heads;
 mod heat;
 mod job;
 mod keep;
@@ -67,7 +68,7 @@ pub struct Engine {
     hot_keys: heat::HotKeys,
     pins: Arc<pins::Pins>,
     warm_jobs: warm::Jobs,
-    buffers: Buffers,
+    buffers: Arc<Buffers>,
     refreshes: Arc<Semaphore>,
     /// Bounds the threads that compress, and with them the memory that they work in.
     workers: Arc<Semaphore>,
@@ -103,7 +104,7 @@ impl Engine {
             notes: notes::Notes::default(),
             hot_keys: heat::HotKeys::new(&config.hot_keys),
             warm_jobs: warm::Jobs::default(),
-            buffers: Buffers::new(config.limits.max_buffered.as_u64()),
+            buffers: Arc::new(Buffers::new(config.limits.max_buffered.as_u64())),
             refreshes: Arc::new(Semaphore::new(config.limits.max_refreshes)),
             workers: Arc::new(Semaphore::new(
                 std::thread::available_parallelism().map_or(1, usize::from),

@@ -8,13 +8,19 @@ use crate::config::Fallback;
 use crate::model::{Body, Error, Forward, Meaning, Outcome, Response, time};
 use crate::policy::freshness::Standing;
 
-pub(super) struct Failure {
+pub(super) struct Failure<Reply = Served> {
     pub error: Error,
     /// The origin's own error, if this client may see it.
-    pub reply: Option<Box<Served>>,
+    pub reply: Option<Box<Reply>>,
 }
 
-impl From<Error> for Failure {
+impl Failure<Answer> {
+    pub fn served(self) -> Failure {
+        Failure { error: self.error, reply: self.reply.map(|answer| Box::new((*answer).into())) }
+    }
+}
+
+impl<Reply> From<Error> for Failure<Reply> {
     fn from(error: Error) -> Self {
         Self { error, reply: None }
     }
@@ -40,18 +46,20 @@ impl Engine {
     }
 }
 
-pub(super) fn without_stale(ask: &Ask, why: Forward, failure: Failure) -> Served {
+pub(super) fn without_stale<Reply: From<Answer>>(
+    ask: &Ask,
+    why: Forward,
+    failure: Failure<Reply>,
+) -> Reply {
     let error = failure.error;
     let fallback =
         ask.route.settings.fallback.as_ref().filter(|_| ask.is_read() && error.is_transient());
     match (fallback, failure.reply) {
-        (Some(fallback), _) => Served::Answer(Answer {
-            response: fallback_response(fallback),
-            outcome: Outcome::Fallback { why, error },
-            not_found: false,
-        }),
+        (Some(fallback), _) => {
+            Answer::new(fallback_response(fallback), Outcome::Fallback { why, error }, false).into()
+        }
         (None, Some(reply)) => *reply,
-        (None, None) => Served::Answer(Answer::error(error, Some(why))),
+        (None, None) => Answer::error(error, Some(why)).into(),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The client's side of a miss: joining flights until one lands with something that it may have.
 
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use tokio::sync::oneshot;
@@ -31,9 +32,9 @@ struct Arrival {
 
 impl Engine {
     /// Answers a GET or HEAD that [`Self::hit`] could not.
-    pub async fn miss(self: Arc<Self>, ask: Ask, search: Search) -> Answer {
-        let ask = Arc::new(ask);
-        let served = self.resolve(&ask, search).await;
+    pub async fn miss(self: Arc<Self>, ask: Arc<Ask>, mut search: Search) -> Answer {
+        let found = within_wait_timeout(&ask, pin!(self.find(&ask, &mut search))).await;
+        let served = found.unwrap_or_else(|failure| self.rescue(&ask, search, failure));
         self.deliver(&ask, served).await
     }
 
@@ -41,11 +42,6 @@ impl Engine {
     pub(super) async fn fetch_own(self: &Arc<Self>, ask: Ask) -> Result<Served, Error> {
         let (mut search, _) = self.look(&ask, self.l1.get(ask.key.as_bytes()), time::now());
         self.find(&Arc::new(ask), &mut search).await.map_err(|failure| failure.error)
-    }
-
-    async fn resolve(self: &Arc<Self>, ask: &Arc<Ask>, mut search: Search) -> Served {
-        let found = within_wait_timeout(ask, self.find(ask, &mut search)).await;
-        found.unwrap_or_else(|failure| self.rescue(ask, search, failure))
     }
 
     async fn find(
@@ -65,7 +61,7 @@ impl Engine {
         }
         if forwarding::forbids_storing(&ask.headers) {
             let relayed = Box::pin(self.try_relay(ask, None, Forward::Request, Reason::Request));
-            return relayed.await.map(Served::Answer);
+            return relayed.await.map(Served::Answer).map_err(Failure::served);
         }
         for _ in 0..MAX_FLIGHTS {
             let now = time::now();
@@ -202,14 +198,14 @@ impl Engine {
     }
 }
 
-pub(super) async fn within_wait_timeout<T>(
+/// `wait` comes pinned, since a future that is passed by value is stored twice.
+pub(super) async fn within_wait_timeout<T, Reply>(
     ask: &Ask,
-    wait: impl Future<Output = Result<T, Failure>>,
-) -> Result<T, Failure> {
-    let mut wait = std::pin::pin!(wait);
+    wait: Pin<&mut impl Future<Output = Result<T, Failure<Reply>>>>,
+) -> Result<T, Failure<Reply>> {
     match ask.route.settings.wait_timeout.filter(|_| ask.is_read()) {
         None => wait.await,
-        Some(limit) => Box::pin(tokio::time::timeout(limit, &mut wait))
+        Some(limit) => Box::pin(tokio::time::timeout(limit, wait))
             .await
             .unwrap_or(Err(Error::WaitTimeout.into())),
     }

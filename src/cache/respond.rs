@@ -6,14 +6,18 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
 use super::entry::Entry;
+use super::heads::{self, Shape};
 use super::{Ask, Engine};
 use crate::model::time::{self, Millis};
-use crate::model::{Body, Error, Forward, Header, Meaning, Outcome, Reason, Recent, Response};
+use crate::model::{
+    Body, CACHE_STATUS, Error, Forward, Header, Meaning, Outcome, Reason, Recent, Response,
+};
 use crate::policy::coding::{Accepted, Coding};
 use crate::policy::conditional::{self, Validators};
+use crate::policy::fields;
 use crate::policy::range::{self, Slice};
 
-/// A response, and what is to be said of it.
+/// A response with its `Cache-Status`, and what else is to be said of it.
 pub struct Answer {
     pub response: Response,
     pub outcome: Outcome,
@@ -21,9 +25,13 @@ pub struct Answer {
 }
 
 impl Answer {
+    pub fn new(mut response: Response, outcome: Outcome, not_found: bool) -> Self {
+        response.headers_mut().append(CACHE_STATUS, outcome.cache_status());
+        Self { response, outcome, not_found }
+    }
+
     pub fn error(error: Error, why: Option<Forward>) -> Self {
-        let (outcome, not_found) = (Outcome::Failed { why, error }, error == Error::UnknownId);
-        Self { response: error.to_response(), outcome, not_found }
+        Self::new(error.to_response(), Outcome::Failed { why, error }, error == Error::UnknownId)
     }
 }
 
@@ -36,6 +44,12 @@ pub(super) enum Served {
         withheld: Vec<Header>,
     },
     Answer(Answer),
+}
+
+impl From<Answer> for Served {
+    fn from(answer: Answer) -> Self {
+        Self::Answer(answer)
+    }
 }
 
 impl Served {
@@ -63,17 +77,10 @@ pub(super) fn from_entry(
         wants.range.filter(|_| envelope.status == StatusCode::OK && ask.method == Method::GET);
     let (coding, body) = choose_coding(entry, request, wants.coding, range.is_some())?;
 
-    // Room for `Age`, `Cache-Status` and one more.
-    let mut headers = HeaderMap::with_capacity(envelope.headers.len() + 3);
-    for (name, value) in &envelope.headers {
-        headers.append(name, value.clone());
-    }
-    if let Some(coding) = coding.filter(|&coding| Some(coding) != entry.coding) {
-        relabel(&mut headers, coding);
-    }
-    thread_local!(static AGES: Recent = const { Recent::new() });
     let age = (now - entry.born).max(0) / time::SECOND;
-    headers.append(header::AGE, AGES.with(|ages| ages.get(age, || age.into())));
+    let shape = Shape { serial: entry.serial, coding, age, outcome };
+    let mut headers = heads::get(&shape, now, || headers_of(entry, &shape));
+    let outcome = shape.outcome;
 
     let (mut status, mut body) = (envelope.status, body.clone());
     let validators = || Validators::from(|name| headers.get(name));
@@ -86,6 +93,22 @@ pub(super) fn from_entry(
     let mut response = Response::new(Body::Whole(body));
     (*response.status_mut(), *response.headers_mut()) = (status, headers);
     Ok(Answer { response, outcome, not_found: envelope.terms.meaning == Meaning::NotFound })
+}
+
+fn headers_of(entry: &Entry, &Shape { coding, age, ref outcome, .. }: &Shape) -> HeaderMap {
+    let stored = &entry.envelope.headers;
+    // Room for `Age`, `Cache-Status` and one more.
+    let mut headers = HeaderMap::with_capacity(stored.len() + 3);
+    for (name, value) in stored {
+        headers.append(name, value.clone());
+    }
+    if let Some(coding) = coding.filter(|&coding| Some(coding) != entry.coding) {
+        relabel(&mut headers, coding);
+    }
+    thread_local!(static AGES: Recent = const { Recent::new() });
+    headers.append(header::AGE, AGES.with(|ages| ages.get(age, || age.into())));
+    headers.append(CACHE_STATUS, outcome.cache_status());
+    headers
 }
 
 /// Found in one pass, which for a usual request is quicker than four look-ups.
@@ -148,7 +171,8 @@ fn cut_to_range(range: &HeaderValue, headers: &mut HeaderMap, body: &mut Bytes) 
         }
         Slice::Unsatisfiable => {
             // The entry's lifetime must not let a cache downstream keep this in its place.
-            (*body, *headers) = Default::default();
+            *body = Bytes::new();
+            fields::remove_where(headers, |name| name != CACHE_STATUS);
             (StatusCode::RANGE_NOT_SATISFIABLE, "*".into())
         }
     };
@@ -159,7 +183,7 @@ fn cut_to_range(range: &HeaderValue, headers: &mut HeaderMap, body: &mut Bytes) 
 
 impl Engine {
     /// Shapes what was served, first making the coding that the client wants if it is missing.
-    pub(super) async fn deliver(self: &Arc<Self>, ask: &Ask, served: Served) -> Answer {
+    pub(super) async fn deliver(self: &Arc<Self>, ask: &Arc<Ask>, served: Served) -> Answer {
         let (entry, outcome, withheld) = match served {
             Served::Answer(answer) => return answer,
             Served::Entry { entry, outcome, withheld } => (entry, outcome, withheld),
@@ -179,7 +203,9 @@ impl Engine {
         }
         match shaped {
             Ok(mut answer) => {
-                answer.response.headers_mut().extend(withheld);
+                for (name, value) in withheld {
+                    answer.response.headers_mut().append(name, value);
+                }
                 answer
             }
             Err(_) => Box::pin(self.relay(ask, None, Forward::Request, Reason::Coding)).await,

@@ -16,7 +16,7 @@ use crate::origin::{OriginBody, Reply};
 
 impl Engine {
     /// Answers a WebSocket handshake, and joins the two connections if the origin accepts it.
-    pub async fn upgrade(self: Arc<Self>, ask: Ask, client: OnUpgrade) -> Answer {
+    pub async fn upgrade(self: Arc<Self>, ask: Arc<Ask>, client: OnUpgrade) -> Answer {
         let with_upgrade = |mut headers: HeaderMap| {
             headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
             headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));

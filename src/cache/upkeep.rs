@@ -13,7 +13,7 @@ use crate::model::time::{self, MINUTE, Millis};
 const TICK: Duration = Duration::from_millis(500);
 const LEAST_SWEEP_PAUSE: Duration = Duration::from_secs(2);
 /// The pause between sweeps, as a multiple of the time that one takes.
-const SWEEP_PAUSE_FACTOR: u32 = 100;
+const SWEEP_PAUSE_FACTOR: u32 = 300;
 /// URL marks are kept this long, in case a failover undoes the end of a generation.
 const MARKS_SETTLE: Millis = MINUTE;
 
@@ -33,7 +33,7 @@ impl Engine {
         loop {
             sleep(TICK).await;
             let now = time::now();
-            self.l1.settle();
+            self.l1.take_room_back(self.buffers.footprint());
             self.notes.prune(now);
             self.hot_keys.release_cooled(now);
             self.metrics.upkeep();

@@ -13,7 +13,7 @@ use crate::policy::url::Typed;
 use crate::policy::{location, tags};
 
 impl Engine {
-    pub(super) async fn write(self: Arc<Self>, ask: Ask, upload: Option<Upload>) -> Answer {
+    pub(super) async fn write(self: Arc<Self>, ask: Arc<Ask>, upload: Option<Upload>) -> Answer {
         // In a task of its own, so that the purge follows the write even if the client leaves.
         let write = self.tasks.clone().spawn(async move {
             let answer = self.relay(&ask, upload, Forward::Method, Reason::Method).await;

@@ -2,9 +2,12 @@
 //!
 //! An envelope owns its bytes: none of them points into a connection's read buffer.
 
+use std::cell::RefCell;
+
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Serialize};
+use zstd::bulk::{Compressor, Decompressor};
 
 use super::time::Millis;
 use super::{Stamp, Variant, Vary};
@@ -12,6 +15,12 @@ use super::{Stamp, Variant, Vary};
 const FORMAT: u8 = 1;
 const CHECKSUM_BYTES: usize = 4;
 const ZSTD_LEVEL: i32 = 1;
+
+thread_local! {
+    // Setting one up takes longer than a small body does.
+    static PACKER: RefCell<Compressor<'static>> = RefCell::new(Compressor::new(ZSTD_LEVEL).expect("the level is valid"));
+    static UNPACKER: RefCell<Decompressor<'static>> = RefCell::default();
+}
 
 pub type Header = (HeaderName, HeaderValue);
 
@@ -132,7 +141,7 @@ impl Envelope {
     /// The format number, the fields, the body and a checksum of all three.
     pub fn encode(&self, compress: bool) -> Vec<u8> {
         let packed = compress
-            .then(|| zstd::bulk::compress(&self.body, ZSTD_LEVEL).ok())
+            .then(|| PACKER.with_borrow_mut(|packer| packer.compress(&self.body)).ok())
             .flatten()
             .filter(|packed| packed.len() < self.body.len());
         let body = packed.as_deref().unwrap_or(&self.body);
@@ -152,7 +161,7 @@ impl Envelope {
         };
         let mut bytes = Vec::with_capacity(body.len() + 512);
         bytes.push(FORMAT);
-        let mut bytes = postcard::to_extend(&wire, bytes).expect("a Vec accepts any bytes");
+        postcard::to_io(&wire, &mut bytes).expect("a Vec accepts any bytes");
         bytes.extend_from_slice(body);
         bytes.extend_from_slice(&crc32fast::hash(&bytes).to_be_bytes());
         bytes
@@ -170,7 +179,10 @@ impl Envelope {
             return None;
         }
         let body = match wire.packed_from {
-            Some(length) => zstd::bulk::decompress(body, length as usize).ok()?.into(),
+            Some(length) => UNPACKER
+                .with_borrow_mut(|unpacker| unpacker.decompress(body, length as usize))
+                .ok()?
+                .into(),
             None => Bytes::copy_from_slice(body),
         };
         let named = wire.headers.iter().map(|&(name, value)| Some((name.parse().ok()?, value)));

@@ -5,28 +5,28 @@
 use std::sync::Arc;
 
 use http::HeaderName;
-use smallvec::SmallVec;
 
 const ROUTE_BYTES: usize = 8;
 const LENGTH_BYTES: usize = 4;
 
 /// A route's fingerprint, a site, a URL and a digest of the keyed request headers.
-///
-/// Usual keys fit inline, so a hit allocates nothing for its key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Key(SmallVec<[u8; 160]>);
+pub struct Key(Vec<u8>);
 
 impl Key {
     /// `url` comes in pieces, so that a path and a query need not be joined first.
     pub fn new(route: u64, site: &str, url: &[&str], caller: Option<&[u8; 32]>) -> Self {
-        let mut bytes = SmallVec::new();
+        let caller = caller.map_or(&[][..], |digest| digest);
+        let url_length: usize = url.iter().map(|piece| piece.len()).sum();
+        let mut bytes = Vec::with_capacity(
+            ROUTE_BYTES + 2 * LENGTH_BYTES + site.len() + url_length + caller.len(),
+        );
         bytes.extend_from_slice(&route.to_be_bytes());
-        for part in [&[site], url] {
-            let length: usize = part.iter().map(|piece| piece.len()).sum();
-            bytes.extend_from_slice(&(length as u32).to_be_bytes());
-            part.iter().for_each(|piece| bytes.extend_from_slice(piece.as_bytes()));
-        }
-        bytes.extend_from_slice(caller.map_or(&[], |digest| digest));
+        bytes.extend_from_slice(&(site.len() as u32).to_be_bytes());
+        bytes.extend_from_slice(site.as_bytes());
+        bytes.extend_from_slice(&(url_length as u32).to_be_bytes());
+        url.iter().for_each(|piece| bytes.extend_from_slice(piece.as_bytes()));
+        bytes.extend_from_slice(caller);
         Self(bytes)
     }
 
@@ -88,10 +88,11 @@ fn prefixed_text(bytes: &[u8]) -> Option<(&str, &[u8])> {
 
 /// Far quicker than formatting it.
 pub fn hex(number: u128) -> [u8; 32] {
-    let bytes = number.to_be_bytes();
-    std::array::from_fn(|at| {
-        b"0123456789abcdef"[usize::from(bytes[at / 2] >> (4 - at % 2 * 4) & 15)]
-    })
+    let mut digits = [0; 32];
+    for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(number.to_be_bytes()) {
+        *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+    }
+    digits
 }
 
 fn truncate(hash: blake3::Hash) -> u128 {

@@ -15,7 +15,7 @@ pub use envelope::{Audience, Envelope, Header, Lifetime, Meaning, Terms};
 pub use error::{Error, problem};
 pub use event::{Event, Stamp, Target, mark};
 pub use key::{Key, KeyParts, Variant, Vary, hex};
-pub use outcome::{Forward, Outcome, Reason, Tier};
+pub use outcome::{CACHE_STATUS, Forward, Outcome, Reason, Tier};
 pub use recent::Recent;
 pub use sightings::Sightings;
 

@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Error, Recent};
 
+pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
     L1,
@@ -202,7 +204,7 @@ impl Outcome {
         thread_local!(static HITS: Recent = const { Recent::new() });
         match *self {
             Self::Hit { tier, ttl } => {
-                HITS.with(|hits| hits.get(ttl * 2 + tier as i64, || self.write_status()))
+                HITS.with(|hits| hits.get(((tier as i64) << 48) + ttl, || self.write_status()))
             }
             _ => self.write_status(),
         }

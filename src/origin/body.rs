@@ -1,7 +1,6 @@
 //! An origin's response body, which can be buffered, streamed, or the one and then the other.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -9,48 +8,11 @@ use bytes::Bytes;
 use futures_util::stream;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::StreamBody;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::{Instant, Sleep, sleep};
 
+use super::buffers::{BLOCK, Buffers, Room};
 use super::limits::Permit;
 use crate::model::{self, Error};
-
-/// The unit of [`Buffers`]. A body smaller than this is not counted.
-const BLOCK: usize = 16 * 1024;
-const ROOM_PATIENCE: Duration = Duration::from_secs(2);
-
-/// The cap on the bytes that all running fetches have buffered.
-#[derive(Clone)]
-pub struct Buffers {
-    blocks: Arc<Semaphore>,
-    total: usize,
-}
-
-impl Buffers {
-    pub fn new(bytes: u64) -> Self {
-        let total = (bytes as usize / BLOCK).clamp(1, u32::MAX as usize);
-        Self { blocks: Arc::new(Semaphore::new(total)), total }
-    }
-}
-
-/// A share of [`Buffers`], given back when dropped.
-#[derive(Default)]
-pub struct Room(Option<OwnedSemaphorePermit>);
-
-impl Room {
-    /// The blocks still needed to hold `bytes`. A body may have all of them, however large it is.
-    fn shortfall(&self, bytes: usize, buffers: &Buffers) -> u32 {
-        let held = self.0.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        (bytes / BLOCK).min(buffers.total).saturating_sub(held) as u32
-    }
-
-    fn add(&mut self, blocks: OwnedSemaphorePermit) {
-        match &mut self.0 {
-            Some(held) => held.merge(blocks),
-            none => *none = Some(blocks),
-        }
-    }
-}
 
 pub enum Step {
     Chunk(Bytes),
@@ -133,25 +95,12 @@ impl OriginBody {
         if size > limit {
             return Ok(Step::TooLarge);
         }
-        let shortfall = self.room.shortfall(size, buffers);
-        if shortfall > 0 {
-            // Only a body that holds no room yet may wait for some, or all could wait for each other.
-            let patience = if self.room.0.is_none() { ROOM_PATIENCE } else { Duration::ZERO };
-            let blocks = buffers.blocks.clone().acquire_many_owned(shortfall);
-            let Ok(Ok(blocks)) = Box::pin(timeout(patience, blocks)).await else {
-                return Ok(Step::NoRoom);
-            };
-            self.room.add(blocks);
+        if !self.room.grow_to(size, buffers).await {
+            return Ok(Step::NoRoom);
         }
         self.buffered.reserve_exact(size - self.buffered.len());
         while let Some(frame) = std::future::poll_fn(|cx| self.poll_rest(cx)).await {
             if let Ok(chunk) = frame?.into_data() {
-                let length = self.buffered.len();
-                if length + chunk.len() > self.buffered.capacity().max(8 * BLOCK) {
-                    // In few steps, since the allocator holds on to each smaller copy for a while.
-                    // Pages that are never written take no memory.
-                    self.buffered.reserve_exact((63 * length).min(limit - length) + 32 * BLOCK);
-                }
                 self.buffered.extend_from_slice(&chunk);
                 return Ok(Step::Chunk(chunk));
             }

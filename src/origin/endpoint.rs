@@ -51,7 +51,7 @@ pub struct Endpoint {
     strip_prefix: String,
     classifier: Option<Arc<Classifier>>,
     max_body: usize,
-    buffers: Buffers,
+    buffers: Arc<Buffers>,
 }
 
 impl Endpoint {
@@ -59,7 +59,7 @@ impl Endpoint {
     pub fn new(
         route: &config::Route,
         origin: Arc<Origin>,
-        buffers: Buffers,
+        buffers: Arc<Buffers>,
         replaces: Option<&Self>,
     ) -> Self {
         let kept = replaces.filter(|old| Arc::ptr_eq(&old.origin, &origin));
@@ -88,15 +88,17 @@ impl Endpoint {
 
     pub async fn call(&self, call: Call<'_>) -> Result<Reply, Error> {
         let key = mark::url(call.url);
-        let mut ticket = self.breaker.admit(time::now())?;
+        let mut now = time::now();
+        let mut ticket = self.breaker.admit(now)?;
         let mut first_error = None;
         let result = loop {
             let permit;
-            (ticket, permit) = match self.clear(&call, ticket).await {
+            (ticket, permit) = match self.clear(&call, ticket, now).await {
                 Ok(cleared) => cleared,
                 Err(refusal) => return Err(first_error.unwrap_or(refusal)),
             };
             let result = self.try_once(&call, permit).await;
+            now = result.as_ref().map_or_else(|_| time::now(), |reply| reply.arrived);
             let verdict = result.as_ref().map(|reply| reply.meaning).map_err(|error| *error);
             if verdict.is_err_and(|error| !error.is_origin_failure()) {
                 return result;
@@ -110,7 +112,7 @@ impl Endpoint {
             }
         };
         let failed = !result.as_ref().is_ok_and(|reply| reply.meaning != Meaning::Failure);
-        match ticket.record(key, failed, time::now()) {
+        match ticket.record(key, failed, now) {
             Some(BreakerState::Closed) => tracing::info!(route = self.route, "the breaker closed"),
             Some(_) => {
                 tracing::warn!(route = self.route, "the origin keeps failing; the breaker is open")
@@ -125,9 +127,10 @@ impl Endpoint {
         &self,
         call: &Call<'_>,
         ticket: Ticket<'t>,
+        now: Millis,
     ) -> Result<(Ticket<'t>, Permit), Error> {
         let Origin { members, limits, .. } = &*self.origin;
-        members.check_pause(call.in_own_name, time::now())?;
+        members.check_pause(call.in_own_name, now)?;
         let permit = limits.admit(call.priority).await?;
         let now = time::now();
         members.check_pause(call.in_own_name, now)?;

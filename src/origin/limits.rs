@@ -1,7 +1,7 @@
 //! One origin's limits: concurrency on this node, and the rate and quota of the whole fleet.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -76,18 +76,19 @@ impl Limits {
     /// Waits for the rate and then for a slot, so that no slot is held by a call that is not being
     /// made.
     pub async fn admit(self: &Arc<Self>, priority: Priority) -> Result<Permit, Error> {
-        let deadline = Instant::now() + self.max_wait;
+        // Most calls never wait, and need not read the clock.
+        let deadline = LazyLock::new(|| Instant::now() + self.max_wait);
         if let Some(rate) = &self.rate {
             let place = rate.queue.join(priority).ok_or(Error::RateLimit)?;
             if !rate.feeding.swap(true, SeqCst) {
                 tokio::spawn(self.clone().feed());
             }
             // Even with no waiting allowed, there must be time to ask for a token.
-            let deadline = deadline.max(Instant::now() + 2 * LONGEST_PAUSE);
-            place.wait(deadline).await.then_some(()).ok_or(Error::RateLimit)?;
+            let deadline = (*deadline).max(Instant::now() + 2 * LONGEST_PAUSE);
+            place.wait(|| deadline).await.then_some(()).ok_or(Error::RateLimit)?;
         }
         let place = self.slots.join(priority).ok_or(Error::ConcurrencyLimit)?;
-        place.wait(deadline).await.then_some(()).ok_or(Error::ConcurrencyLimit)?;
+        place.wait(|| *deadline).await.then_some(()).ok_or(Error::ConcurrencyLimit)?;
         Ok(Permit::Slot { _held: Slot(self.clone()) })
     }
 

@@ -2,15 +2,18 @@
 
 mod body;
 mod breaker;
+mod buffers;
 mod endpoint;
 mod limits;
 mod members;
+mod pools;
 mod queue;
 mod transport;
 mod upload;
 
-pub use body::{Buffers, OriginBody, Room, Step};
+pub use body::{OriginBody, Step};
 pub use breaker::BreakerState;
+pub use buffers::{Buffers, Room};
 pub use endpoint::{Call, Endpoint, Reply};
 pub use queue::Priority;
 pub use transport::Origin;

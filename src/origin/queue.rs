@@ -95,9 +95,10 @@ pub struct Place<'a> {
 
 impl Place<'_> {
     /// Whether the caller got a permit, which is then its own to give back.
-    pub async fn wait(mut self, deadline: Instant) -> bool {
+    pub async fn wait(mut self, deadline: impl FnOnce() -> Instant) -> bool {
         if let Some(turn) = &mut self.turn {
-            self.holds = Box::pin(timeout_at(deadline, turn)).await.is_ok_and(|sent| sent.is_ok());
+            self.holds =
+                Box::pin(timeout_at(deadline(), turn)).await.is_ok_and(|sent| sent.is_ok());
         }
         std::mem::take(&mut self.holds)
     }
@@ -126,8 +127,8 @@ mod tests {
         assert!(queue.join(Priority::Unknown).is_none());
         let known = queue.join(Priority::Known).unwrap();
         queue.give(1);
-        assert!(known.wait(Instant::now()).await);
-        assert!(!unknown.wait(Instant::now()).await);
+        assert!(known.wait(Instant::now).await);
+        assert!(!unknown.wait(Instant::now).await);
         assert_eq!((queue.waiting(), queue.free()), ([0; 4], 0));
     }
 

@@ -2,24 +2,22 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
 use http_body::Body;
 use metrics::{Counter, Histogram};
 use tokio::time::{Instant, timeout_at};
-use url::Url;
+use url::{Position, Url};
 
 use super::limits::Limits;
 use super::members::Members;
+use super::pools::Pools;
 use super::{OriginBody, Priority, Upload};
 use crate::config::{self, ConfigError};
 use crate::model::{Error, Meaning, Sightings, time};
 use crate::store::Store;
 use crate::telemetry::Metrics;
 
-/// Below the keep-alive time of common servers (Node's is 5 s), so that they seldom close first.
-const IDLE_CONNECTION: Duration = Duration::from_secs(4);
 const REMEMBERED_URLS: usize = 1 << 18;
 const RESULTS: [&str; 6] = ["success", "not_found", "failure", "other", "timeout", "unreachable"];
 
@@ -28,7 +26,7 @@ pub struct Origin {
     pub settings: config::Origin,
     pub(super) limits: Arc<Limits>,
     pub(super) members: Members,
-    client: reqwest::Client,
+    pools: Pools,
     set_headers: Vec<(HeaderName, HeaderValue)>,
     /// The URLs that have answered with success.
     known: Sightings,
@@ -46,15 +44,7 @@ impl Origin {
     ) -> Result<Self, ConfigError> {
         let key = format!("origins.{name}");
         let tls = config::client_tls(&format!("{key}.ca_file"), settings.ca_file.as_deref())?;
-        let client = reqwest::Client::builder()
-            .tls_backend_preconfigured(tls)
-            .http1_only()
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .retry(reqwest::retry::never())
-            .connect_timeout(settings.connect_timeout)
-            .pool_idle_timeout(IDLE_CONNECTION)
-            .build()
+        let pools = Pools::new(tls, settings.connect_timeout)
             .map_err(|error| ConfigError::at(&key, error))?;
         let set_headers = settings.set_headers.iter().filter_map(|(name, secret)| {
             let mut value = HeaderValue::from_str(secret.expose()).ok()?;
@@ -66,7 +56,7 @@ impl Origin {
             name: name.into(),
             limits: Arc::new(Limits::new(name, settings, store)),
             members: Members::new(settings.url.len()),
-            client,
+            pools,
             set_headers: set_headers.collect(),
             known: Sightings::new(REMEMBERED_URLS),
             results: RESULTS.map(|result| {
@@ -109,6 +99,10 @@ impl Origin {
         for (name, value) in &self.set_headers {
             headers.insert(name.clone(), value.clone());
         }
+        // hyper would take longer to work it out.
+        if let Ok(host) = HeaderValue::from_str(&url[Position::BeforeHost..Position::AfterPort]) {
+            headers.entry(header::HOST).or_insert(host);
+        }
         let mut request = reqwest::Request::new(method, url);
         *request.headers_mut() = headers;
         request
@@ -134,7 +128,8 @@ impl Origin {
             *length = HeaderValue::from_static("0");
         }
         let (sent, timeout) = (Instant::now(), self.settings.timeout);
-        let mut pending = std::pin::pin!(self.client.execute(request));
+        let mut pending =
+            std::pin::pin!(self.pools.for_call(time::at(sent.into_std())).execute(request));
         let mut check = sent + upload.map_or(timeout, |upload| upload.check_every(timeout));
         let result = loop {
             if let Ok(result) = timeout_at(check, &mut pending).await {

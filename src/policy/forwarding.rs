@@ -162,10 +162,16 @@ pub fn forwarded_for(request: &HeaderMap, peer: IpAddr) -> Option<HeaderValue> {
     }
     match peer {
         // Formatting an address takes longer than all the rest of this.
-        IpAddr::V4(peer) => peer.octets().into_iter().enumerate().for_each(|(at, octet)| {
-            hops.extend((at > 0).then_some(b'.'));
-            hops.extend_from_slice(itoa::Buffer::new().format(octet).as_bytes());
-        }),
+        IpAddr::V4(peer) => {
+            for octet in peer.octets() {
+                itoa::Buffer::new()
+                    .format(octet)
+                    .bytes()
+                    .chain([b'.'])
+                    .for_each(|byte| hops.push(byte));
+            }
+            hops.pop();
+        }
         IpAddr::V6(peer) => hops.extend_from_slice(peer.to_string().as_bytes()),
     }
     HeaderValue::from_bytes(&hops).ok()

@@ -58,7 +58,8 @@ pub fn normal_authority(authority: &str) -> Option<Cow<'_, str>> {
     }
     static NORMAL: [bool; 256] = byte_table!(is_normal);
     let is_normal = |text: &str| {
-        (1..=261).contains(&text.len()) && text.bytes().all(|byte| NORMAL[usize::from(byte)])
+        (1..=261).contains(&text.len())
+            && text.bytes().fold(true, |all, byte| all & NORMAL[usize::from(byte)])
     };
     let short =
         authority.strip_suffix(":80").or(authority.strip_suffix(":443")).unwrap_or(authority);

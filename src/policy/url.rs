@@ -12,10 +12,11 @@ use super::pattern::Patterns;
 /// An escaped slash stays escaped, and doubled slashes stay doubled.
 pub fn normal_path(path: &str) -> Cow<'_, str> {
     let bytes = path.as_bytes();
-    let stays = |before, &byte: &u8| {
-        (PLAIN_IN_PATH[usize::from(byte)] && (before, byte) != (b'/', b'.')).then_some(byte)
-    };
-    if bytes.iter().try_fold(0, stays).is_some() {
+    let has_dot_segment = || bytes.contains(&b'.') && path.contains("/.");
+    // With no early exit, so that it is one look-up for each byte and no branch.
+    if bytes.iter().fold(true, |all, &byte| all & PLAIN_IN_PATH[usize::from(byte)])
+        && !has_dot_segment()
+    {
         return Cow::Borrowed(path);
     }
     let mut escaped = String::with_capacity(path.len());

@@ -19,7 +19,11 @@ use crate::model::{Body, BoxError};
 pub struct Activity {
     pub requests: AtomicU32,
     pub writes: AtomicU32,
+    /// The times that the connection has been polled.
+    pub turns: AtomicU32,
     pub is_http2: AtomicBool,
+    /// The latest request could not be answered at once.
+    pub has_waited: AtomicBool,
     /// Bytes have come since the last request, and are not a whole head yet.
     pub in_head: AtomicBool,
     pub write_is_blocked: AtomicBool,

@@ -1,6 +1,7 @@
 //! One client connection, in HTTP/1.1 or HTTP/2, from its first byte to its close.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -8,19 +9,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
 use super::activity::{Activity, Lapse, Unfinished, Watchdog, bump};
+use super::gathering::Gathering;
 use super::listener::{Admission, Listener};
 use super::socket::Socket;
 use crate::config::Limits;
@@ -77,10 +79,23 @@ fn announce_close(response: &mut Response, activity: &Activity) {
     }
 }
 
-fn builder(limits: &Limits) -> auto::Builder<TokioExecutor> {
+/// Runs HTTP/2's streams. One that is answered at once, as a hit is, needs no task.
+#[derive(Clone)]
+struct Eager;
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Eager {
+    fn execute(&self, stream: F) {
+        let mut stream = Box::pin(stream);
+        if stream.as_mut().now_or_never().is_none() {
+            tokio::spawn(stream);
+        }
+    }
+}
+
+fn builder(limits: &Limits) -> auto::Builder<Eager> {
     // Twice the limit, so that a head which is a little too large gets a refusal that says why.
     let largest_head = 2 * (limits.max_head.as_u64() + limits.max_url.as_u64());
-    let mut builder = auto::Builder::new(TokioExecutor::new());
+    let mut builder = auto::Builder::new(Eager);
     builder.http1().max_buf_size(largest_head as usize).header_read_timeout(None);
     builder.http2().max_header_list_size(largest_head as u32);
     builder
@@ -97,7 +112,9 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
     let service = service_fn(|request| {
         bump(&activity.requests);
         activity.in_head.store(false, Relaxed);
-        match listener.handler.handle(request, peer) {
+        let handled = listener.handler.handle(request, peer);
+        activity.has_waited.store(matches!(handled, Handled::Later(_)), Relaxed);
+        match handled {
             Handled::Now(mut response) => {
                 announce_close(&mut response, &activity);
                 Responding::Ready(Some(response))
@@ -107,7 +124,8 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
             }
         }
     });
-    let socket = TokioIo::new(Socket { stream, activity: activity.clone(), _admission: admission });
+    let socket = Socket { stream, activity: activity.clone(), _admission: admission };
+    let socket = TokioIo::new(Gathering::new(socket, activity.clone()));
     let builder = builder(&limits);
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
     let mut watchdog = Watchdog::new(&limits);
@@ -129,9 +147,13 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
         };
         // In a set of its own, the alarm is polled only when it rings and not at every request.
         let mut alarm = FuturesUnordered::from_iter([alarm]);
+        let turn = poll_fn(|cx| {
+            bump(&activity.turns);
+            connection.as_mut().poll(cx)
+        });
         let rung = tokio::select! {
             biased;
-            _ = &mut connection => return,
+            _ = turn => return,
             rung = alarm.next() => rung,
         };
         drop(alarm);

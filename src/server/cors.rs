@@ -4,12 +4,13 @@ use std::convert::Infallible;
 use std::future::{Ready, ready};
 
 use futures_util::FutureExt;
-use http::{HeaderMap, HeaderName, Method, Request, header};
+use http::{HeaderMap, Method, Request, header};
 use tower::util::ServiceFn;
 use tower::{Layer, Service, service_fn};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
 use crate::cache::Route;
+use crate::model::CACHE_STATUS;
 use crate::policy::fields;
 
 type Blank = fn(Request<()>) -> Ready<Result<http::Response<()>, Infallible>>;
@@ -22,7 +23,7 @@ impl Cors {
     pub fn of(route: &Route) -> Option<Self> {
         let settings = route.settings.cors.as_ref()?;
         let any_origin = settings.origins.iter().any(|origin| origin == "*");
-        let exposed = [HeaderName::from_static("cache-status"), header::RETRY_AFTER];
+        let exposed = [CACHE_STATUS, header::RETRY_AFTER];
         let mut layer = CorsLayer::new()
             .allow_origin(if any_origin {
                 AllowOrigin::any()

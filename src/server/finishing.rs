@@ -1,16 +1,15 @@
-//! What every response gets, whatever made it: CORS, `Cache-Status`, a count and a log line.
+//! What every response gets, whatever made it: CORS, a count and a log line.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use http::{HeaderMap, HeaderName, StatusCode, Version, header};
+use http::{HeaderMap, StatusCode, Version, header};
 
 use super::Handled;
 use super::cors::Cors;
 use crate::cache::{Answer, Ask};
 use crate::model::{Body, Response};
 use crate::telemetry::{Observed, RouteStats};
-
-const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 
 /// What is still to be done for a request once it has an answer.
 pub struct Finishing {
@@ -29,11 +28,9 @@ impl Finishing {
         if let Some(cors) = &self.cors {
             Cors::apply(cors, response.headers_mut());
         }
-        let cache_status = outcome.cache_status();
         if let Some(observed) = self.observed {
-            observed.finish(&mut response, &cache_status, self.started.elapsed());
+            observed.finish(&mut response, outcome.cache_status(), self.started.elapsed());
         }
-        response.headers_mut().append(CACHE_STATUS, cache_status);
         // The origin's version is no business of the client's.
         *response.version_mut() = Version::default();
         match waited {
@@ -50,11 +47,11 @@ impl Finishing {
         Handled::Now(self.finish(answer, stats, false))
     }
 
-    pub fn later<F>(self, ask: Ask, answer: impl FnOnce(Ask) -> F + Send + 'static) -> Handled
+    pub fn later<F>(self, ask: Ask, answer: impl FnOnce(Arc<Ask>) -> F + Send + 'static) -> Handled
     where
         F: Future<Output = Answer> + Send,
     {
-        let stats = ask.route.stats.clone();
+        let (stats, ask) = (ask.route.stats.clone(), Arc::new(ask));
         Handled::Later(Box::pin(async move { self.finish(answer(ask).await, &stats, true) }))
     }
 }

@@ -207,7 +207,7 @@ impl Handler for Arc<Gateway> {
 fn preflight() -> Answer {
     let mut response = Response::new(Body::empty());
     *response.status_mut() = StatusCode::NO_CONTENT;
-    Answer { response, outcome: Outcome::Preflight, not_found: false }
+    Answer::new(response, Outcome::Preflight, false)
 }
 
 fn refuse_method(ask: &Ask) -> Option<Answer> {

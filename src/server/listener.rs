@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use metrics::{Counter, Gauge};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
@@ -16,6 +16,7 @@ use tokio_util::task::TaskTracker;
 
 use super::connection::{self, Handler, Peer};
 use super::socket::raw_refusal;
+use super::workers::{Assignment, Workers};
 use crate::model::Error;
 use crate::telemetry::Metrics;
 
@@ -39,6 +40,7 @@ pub struct Listener<H> {
     over_limit: Counter,
     open: Arc<Open>,
     connections: TaskTracker,
+    workers: Arc<Workers>,
 }
 
 struct Open {
@@ -46,18 +48,21 @@ struct Open {
     gauge: Gauge,
 }
 
-/// A connection's place under the limit.
-pub struct Admission(Arc<Open>);
+/// A connection's place under the limit, and on its worker.
+pub struct Admission {
+    open: Arc<Open>,
+    _assignment: Assignment,
+}
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        self.0.count.fetch_sub(1, Relaxed);
-        self.0.gauge.decrement(1);
+        self.open.count.fetch_sub(1, Relaxed);
+        self.open.gauge.decrement(1);
     }
 }
 
 impl<H: Handler> Listener<H> {
-    pub fn new(name: &str, handler: H, metrics: &Metrics) -> Arc<Self> {
+    pub fn new(name: &str, handler: H, workers: Arc<Workers>, metrics: &Metrics) -> Arc<Self> {
         let label = ("listener", name);
         let closed =
             |limit| metrics.counter("levee_connections_closed_total", &[label, ("limit", limit)]);
@@ -72,6 +77,7 @@ impl<H: Handler> Listener<H> {
                 gauge: metrics.gauge("levee_connections", &[label]),
             }),
             connections: TaskTracker::new(),
+            workers,
         })
     }
 
@@ -109,8 +115,15 @@ impl<H: Handler> Listener<H> {
         let (limits, tls) = self.handler.connection_settings();
         let is_over = self.open.count.fetch_add(1, Relaxed) >= limits.max_connections;
         self.open.gauge.increment(1);
-        let admission = Some(Admission(self.open.clone())).filter(|_| !is_over);
+        let (worker, _assignment) = self.workers.assign();
+        let admission =
+            Some(Admission { open: self.open.clone(), _assignment }).filter(|_| !is_over);
         self.over_limit.increment(is_over.into());
+        // The socket is watched, and its task is run, by the runtime that has been entered.
+        let _on_worker = worker.enter();
+        let Ok(stream) = stream.into_std().and_then(TcpStream::from_std) else {
+            return;
+        };
         let _ = stream.set_nodelay(true);
         let peer = Peer { address: address.ip().to_canonical(), https: tls.is_some() };
         let listener = self.clone();
@@ -131,7 +144,7 @@ impl<H: Handler> Listener<H> {
     }
 }
 
-async fn refuse(mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+async fn refuse(mut stream: TcpStream) {
     let refusal = async {
         stream.write_all(&raw_refusal(Error::TooManyConnections)).await?;
         stream.shutdown().await?;

@@ -6,10 +6,13 @@ mod connection;
 mod cors;
 mod finishing;
 mod gateway;
+mod gathering;
 mod head;
 mod listener;
 mod socket;
+mod workers;
 
 pub use connection::{Handled, Handler, Peer};
 pub use gateway::Gateway;
 pub use listener::{Listener, bind};
+pub use workers::Workers;

@@ -1,6 +1,5 @@
 //! A client's socket, reporting what it does to the connection's [`Activity`].
 
-use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,14 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::activity::{Activity, bump};
 use super::listener::Admission;
-use crate::model::{Body, Error, Outcome};
-
-/// Up to this size, copying a head and a body together for `send` costs less than `writev` does.
-const JOINED_BYTES: usize = 8 * 1024;
-
-thread_local! {
-    static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
+use crate::model::{Body, CACHE_STATUS, Error, Outcome};
 
 pub struct Socket<S> {
     pub stream: S,
@@ -31,7 +23,7 @@ pub struct Socket<S> {
 pub fn raw_refusal(error: Error) -> Vec<u8> {
     let (mut head, body) = error.to_response().into_parts();
     let body = if let Body::Whole(bytes) = body { bytes } else { Default::default() };
-    head.headers.insert("cache-status", Outcome::Failed { why: None, error }.cache_status());
+    head.headers.insert(CACHE_STATUS, Outcome::Failed { why: None, error }.cache_status());
     let mut text = format!(
         "HTTP/1.1 {}\r\nconnection: close\r\ncontent-length: {}\r\n",
         head.status,
@@ -56,7 +48,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Socket<S> {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         ready!(Pin::new(stream).poll_read(cx, buffer))?;
-        if activity.requests.load(Relaxed) == 0 && buffer.filled().starts_with(b"PRI * HTTP/2") {
+        let is_first_read = activity.requests.load(Relaxed) == 0 && !activity.in_head.load(Relaxed);
+        if is_first_read && buffer.filled().starts_with(b"PRI * HTTP/2") {
             activity.is_http2.store(true, Relaxed);
         }
         activity.in_head.store(activity.unfinished.load(Relaxed) == 0, Relaxed);
@@ -89,17 +82,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<S> {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let is_small = pieces.iter().map(|piece| piece.len()).sum::<usize>() <= JOINED_BYTES;
-        let stream = Pin::new(&mut self.stream);
-        let written = match pieces {
-            [only] => stream.poll_write(cx, only),
-            _ if is_small => JOINED.with_borrow_mut(|joined| {
-                joined.clear();
-                pieces.iter().for_each(|piece| joined.extend_from_slice(piece));
-                stream.poll_write(cx, joined)
-            }),
-            _ => stream.poll_write_vectored(cx, pieces),
-        };
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
         self.note_write(written)
     }
 

@@ -17,6 +17,7 @@ use fred::types::{ClusterHash, CustomCommand};
 use metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
+use thread_local::ThreadLocal;
 use tokio::sync::oneshot;
 
 use super::StoreError;
@@ -80,8 +81,9 @@ pub struct Pipe {
     online: AtomicBool,
     failures: AtomicU32,
     in_flight: AtomicUsize,
-    /// The batches that have not left yet.
-    filling: Mutex<Vec<Batch>>,
+    /// The batches that have not left yet. Each thread has its own, so that a reply wakes one
+    /// thread once, and not once for each call.
+    filling: ThreadLocal<Arc<Mutex<Vec<Batch>>>>,
     duration: Histogram,
     silences: Counter,
     refusals: Counter,
@@ -96,7 +98,7 @@ impl Pipe {
             online: AtomicBool::new(false),
             failures: AtomicU32::new(0),
             in_flight: AtomicUsize::new(0),
-            filling: Mutex::default(),
+            filling: ThreadLocal::new(),
             duration: metrics.histogram("levee_redis_duration_seconds", &[]),
             silences: errors("silent"),
             refusals: errors("refused"),
@@ -131,7 +133,8 @@ impl Pipe {
     }
 
     fn enqueue(self: &Arc<Self>, lane: Lane, call: Call) {
-        let mut filling = self.filling.lock();
+        let own = self.filling.get_or_default();
+        let mut filling = own.lock();
         let (is_first, bytes) = (filling.is_empty(), call.arguments.len());
         match filling.iter_mut().rev().take(8).find(|batch| batch.takes(&lane)) {
             Some(batch) => {
@@ -142,14 +145,14 @@ impl Pipe {
         }
         drop(filling);
         if is_first {
-            tokio::spawn(self.clone().flush());
+            tokio::spawn(self.clone().flush(own.clone()));
         }
     }
 
-    async fn flush(self: Arc<Self>) {
+    async fn flush(self: Arc<Self>, filling: Arc<Mutex<Vec<Batch>>>) {
         // Lets the tasks that are ready to run make their calls first.
         tokio::task::yield_now().await;
-        let batches = std::mem::take(&mut *self.filling.lock());
+        let batches = std::mem::take(&mut *filling.lock());
         // Polled in order, so that Redis gets a node's calls in about the order that it made them.
         futures_util::future::join_all(
             batches.into_iter().map(|batch| Box::pin(self.deliver(batch))),

@@ -73,17 +73,12 @@ impl Observed {
     pub fn finish(
         mut self: Box<Self>,
         response: &mut Response,
-        cache_status: &HeaderValue,
+        cache_status: HeaderValue,
         took: Duration,
     ) {
         response.headers_mut().insert(X_REQUEST_ID, self.request_id.clone());
         let (observers, span) = (self.observers.clone(), self.span.take());
-        let finished = Finished {
-            request: self,
-            status: response.status(),
-            cache_status: cache_status.clone(),
-            took,
-        };
+        let finished = Finished { request: self, status: response.status(), cache_status, took };
         if let Some((tracer, span)) = observers.tracer.as_ref().zip(span) {
             tracer.end(&span, &finished);
         }

@@ -6,6 +6,7 @@ mod admin;
 mod chaos;
 mod codings;
 mod commands;
+mod connections;
 mod expiry;
 mod failures;
 mod fleet;

@@ -103,8 +103,12 @@ pub struct Levee {
 }
 
 /// Keys and values that every test's nodes have, whatever their files say.
-const FIXED: [(&str, &str); 3] =
-    [("LISTEN", "127.0.0.1:0"), ("ADMIN__LISTEN", "127.0.0.1:0"), ("ADMIN__TOKEN", TOKEN)];
+const FIXED: [(&str, &str); 4] = [
+    ("LISTEN", "127.0.0.1:0"),
+    ("ADMIN__LISTEN", "127.0.0.1:0"),
+    ("ADMIN__TOKEN", TOKEN),
+    ("WORKERS", "3"),
+];
 
 fn prepare(toml: &str, overrides: &[(&str, &str)]) -> (TempDir, Sources) {
     let folder = tempfile::tempdir().unwrap();

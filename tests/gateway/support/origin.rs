@@ -48,6 +48,7 @@ impl Gate {
 pub struct Seen {
     /// From 1.
     pub number: usize,
+    pub from_port: u16,
     pub method: String,
     pub target: String,
     pub headers: HeaderMap,
@@ -205,11 +206,11 @@ impl Origin {
         let log = seen.clone();
         let server = tokio::spawn(async move {
             let mut connections = JoinSet::new();
-            while let Ok((socket, _)) = listener.accept().await {
+            while let Ok((socket, peer)) = listener.accept().await {
                 socket.set_nodelay(true).unwrap();
                 let (script, log, tls) = (script.clone(), log.clone(), tls.clone());
                 let service = hyper::service::service_fn(move |request| {
-                    answer(request, script.clone(), log.clone())
+                    answer(request, peer.port(), script.clone(), log.clone())
                 });
                 let http = hyper::server::conn::http1::Builder::new();
                 connections.spawn(async move {
@@ -250,6 +251,7 @@ impl Origin {
 
 async fn answer(
     mut request: http::Request<Incoming>,
+    from_port: u16,
     script: Script,
     log: Arc<Mutex<Vec<Seen>>>,
 ) -> anyhow::Result<http::Response<Body>> {
@@ -264,7 +266,8 @@ async fn answer(
     let reply = {
         let mut log = log.lock();
         let (method, target) = (head.method.to_string(), head.uri.to_string());
-        let seen = Seen { number: log.len() + 1, method, target, headers: head.headers, body };
+        let seen =
+            Seen { number: log.len() + 1, from_port, method, target, headers: head.headers, body };
         let reply = script(&seen);
         log.push(seen);
         reply

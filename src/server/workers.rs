@@ -1,0 +1,53 @@
+//! The threads that serve connections, each with a runtime of its own.
+//!
+//! A connection stays on one thread, with its requests and their calls to origins. Runtimes that
+//! steal each other's tasks spend much of a request's time on waking each other.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::runtime::{Builder, Handle};
+use tokio_util::sync::CancellationToken;
+
+pub struct Workers(Vec<Worker>);
+
+struct Worker {
+    runtime: Handle,
+    /// Each of its connections holds a clone.
+    load: Arc<()>,
+}
+
+/// Counts a connection toward its worker's load.
+pub struct Assignment {
+    _counted: Arc<()>,
+}
+
+impl Workers {
+    /// The first of the `count` is the caller's own runtime. `stop` ends the others, with whatever
+    /// they are running.
+    pub fn start(count: usize, stop: &CancellationToken) -> io::Result<Arc<Self>> {
+        let mut runtimes = vec![Handle::current()];
+        for number in 1..count {
+            let (runtime, stop) =
+                (Builder::new_current_thread().enable_all().build()?, stop.clone());
+            runtimes.push(runtime.handle().clone());
+            std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
+                runtime.block_on(stop.cancelled());
+                runtime.shutdown_background();
+            })?;
+        }
+        let all = runtimes.into_iter().map(|runtime| Worker { runtime, load: Arc::default() });
+        Ok(Arc::new(Self(all.collect())))
+    }
+
+    /// To the worker with the fewest connections.
+    pub fn assign(&self) -> (&Handle, Assignment) {
+        let idlest = self.0.iter().min_by_key(|worker| Arc::strong_count(&worker.load));
+        let Worker { runtime, load } = idlest.expect("the caller's runtime is always one");
+        (runtime, Assignment { _counted: load.clone() })
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.0.iter().map(|worker| worker.runtime.metrics().num_alive_tasks()).sum()
+    }
+}
