@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from load import Load, fill, run, table
-from servers import OPENER, Lab, Server, redis_commands
+from servers import OPENER, OPTIMISED, Lab, Server, redis_commands
 
 KEYS = 50_000
 BROWSER = {
@@ -27,29 +27,39 @@ BROWSER = {
 Cast = Callable[[Lab, Server, Server], list[Server]]
 
 
+def ours(lab: Lab, origin: Server, redis: Server | None, top: str = "", route: str = "") -> list[Server]:
+    """The optimised build, if there is one, and the plain one."""
+    builds = [("", OPTIMISED), (", plain build", None)] if OPTIMISED.exists() else [("", None)]
+    name = "Levee" if redis else "Levee, no Redis"
+    return [
+        lab.levee(origin, redis, top, route=route, name=name + kind, program=program)
+        for kind, program in builds
+    ]
+
+
 def everyone(bare: int = 0) -> Cast:
     def cast(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-        servers = [lab.levee(origin, redis), lab.nginx(origin), lab.haproxy(origin), lab.varnish(origin)]
+        servers = [*ours(lab, origin, redis), lab.nginx(origin), lab.haproxy(origin), lab.varnish(origin)]
         return servers + ([lab.bare("socket", bare)] if bare else [])
 
     return cast
 
 
 def with_nginx(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-    return [lab.levee(origin, redis), lab.nginx(origin)]
+    return [*ours(lab, origin, redis), lab.nginx(origin)]
 
 
 def over_http2(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     peers = [lab.nginx(origin), lab.haproxy(origin)]
-    return [lab.levee(origin, redis), *(replace(peer, port=peer.second_port) for peer in peers)]
+    return [*ours(lab, origin, redis), *(replace(peer, port=peer.second_port) for peer in peers)]
 
 
 def without_l1(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-    return [lab.levee(origin, redis, top="l1.max_size = 0"), lab.nginx(origin)]
+    return [*ours(lab, origin, redis, "l1.max_size = 0"), lab.nginx(origin)]
 
 
-def also_alone(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-    return [*everyone()(lab, origin, redis), lab.levee(origin, None, name="Levee, no Redis")]
+def also_alone(cast: Cast) -> Cast:
+    return lambda lab, origin, redis: [*cast(lab, origin, redis), *ours(lab, origin, None)]
 
 
 def also_bare_proxy(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -57,7 +67,7 @@ def also_bare_proxy(lab: Lab, origin: Server, redis: Server) -> list[Server]:
 
 
 def compressing(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-    return [lab.levee(origin, redis), lab.nginx(origin, "gzip on; gzip_types application/json;")]
+    return [*ours(lab, origin, redis), lab.nginx(origin, "gzip on; gzip_types application/json;")]
 
 
 def over_tls(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -65,7 +75,7 @@ def over_tls(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     nginx = lab.nginx(
         origin, f"ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;", "ssl"
     )
-    return [lab.levee(origin, redis, top=f'tls = {{ cert = "{cert}", key = "{key}" }}'), nginx]
+    return [*ours(lab, origin, redis, f'tls = {{ cert = "{cert}", key = "{key}" }}'), nginx]
 
 
 def many_routes(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -75,7 +85,12 @@ def many_routes(lab: Lab, origin: Server, redis: Server) -> list[Server]:
         for n, prefix in enumerate(prefixes)
     )
     places = (f"location {prefix} {{ proxy_pass http://api; }}" for prefix in prefixes)
-    return [lab.levee(origin, redis, route="".join(routes)), lab.nginx(origin, "".join(places))]
+    return [*ours(lab, origin, redis, route="".join(routes)), lab.nginx(origin, "".join(places))]
+
+
+def on_every_core(lab: Lab, origin: Server, redis: Server) -> list[Server]:
+    lab.server_core = None
+    return [*ours(lab, origin, redis), lab.nginx(origin), lab.haproxy(origin)]
 
 
 SMALL = Load("/fresh/1024/")
@@ -85,7 +100,8 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "zipf": ("L1 hit, 2 KiB, 50,000 Zipf keys", Load("/fresh/2048/", "zipf", KEYS), everyone(2048)),
     "http2": ("L1 hit, HTTP/2", replace(SMALL, http2=True), over_http2),
     "l2": ("L2 hit, 2 KiB (nginx: its local hit)", Load("/fresh/2048/", "cycle", KEYS), without_l1),
-    "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone),
+    "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone(everyone())),
+    "large-miss": ("Stored miss, 64 KiB", Load("/fresh/65536/", "distinct"), also_alone(with_nginx)),
     "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), also_bare_proxy),
     "write": ("A write, which Levee also purges", Load("/write/", "distinct", method="PUT"), with_nginx),
     "vary": ("Hit with Vary", Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}), with_nginx),
@@ -98,6 +114,8 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "tls": ("Hit, TLS 1.3", replace(SMALL, scheme="https"), over_tls),
     "routes": ("Hit, 500 routes", Load("/fresh/1024/service-377/"), many_routes),
     "browser": ("Hit, a browser's headers", replace(SMALL, headers=BROWSER), with_nginx),
+    "cores-hit": ("Every core: hit", SMALL, on_every_core),
+    "cores-miss": ("Every core: stored miss", Load("/fresh/1024/", "distinct"), on_every_core),
 }
 
 

@@ -19,10 +19,11 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 LEVEE = os.environ.get("LEVEE", str(ROOT / "target/release/levee"))
+OPTIMISED = ROOT / "target/optimised/levee"
 BARE = str(ROOT / "target/release/examples/bare")
 TOKEN = "benchmark"
 os.environ["PATH"] += ":/usr/sbin"
-SIZES = [100, 1024, 2048, 65536, 1 << 20]
+SIZES = [100, 1024, 2048, 3000, 20000, 65536, 1 << 20]
 
 # The server under test has one core to itself. The load, the origin and Redis share another.
 CORES = sorted(os.sched_getaffinity(0))
@@ -38,6 +39,10 @@ def free_port() -> int:
 
 def pinned(core: int | None, command: list[str]) -> list[str]:
     return command if core is None else ["taskset", "-c", str(core), *command]
+
+
+def threads(core: int | None) -> int:
+    return len(CORES) if core is None else 1
 
 
 def fetch(
@@ -152,6 +157,7 @@ class Lab(ExitStack):
         limits: str = "",
         route: str = "",
         name: str = "Levee",
+        program: Path | None = None,
     ) -> Server:
         port, admin = free_port(), free_port()
         shared = f'redis.url = "redis://127.0.0.1:{redis.port}"' if redis else ""
@@ -170,7 +176,7 @@ origin = "api"
 """
         server = self.start(
             name,
-            [LEVEE, "serve", "--config", self.write(f"{port}.toml", config)],
+            [str(program or LEVEE), "serve", "--config", self.write(f"{port}.toml", config)],
             self.server_core,
             port,
             admin,
@@ -184,7 +190,7 @@ origin = "api"
             f"{kind}_temp_path {port}-{kind};"
             for kind in ["proxy", "client_body", "fastcgi", "uwsgi", "scgi"]
         )
-        config = f"""daemon off; worker_processes 1; pid {port}.pid; error_log stderr; {"user root;" * (os.getuid() == 0)}
+        config = f"""daemon off; worker_processes {threads(core)}; pid {port}.pid; error_log stderr; {"user root;" * (os.getuid() == 0)}
 worker_rlimit_nofile 16384; events {{ worker_connections 16000; }}
 http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000; {paths} {http} }}"""
         command = ["nginx", "-p", str(self.folder), "-c", self.write(f"{port}.conf", config)]
@@ -222,7 +228,7 @@ http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000;
         http = f"""proxy_cache_path {port}-cache levels=1:2 keys_zone=cache:128m max_size=2g inactive=1h use_temp_path=off;
 upstream api {{ server 127.0.0.1:{origin.port}; keepalive 256; keepalive_requests 1000000000; }}
 server {{
-  listen 127.0.0.1:{port} backlog=4096 {listen}; listen 127.0.0.1:{http2} http2;
+  listen 127.0.0.1:{port} backlog=4096 reuseport {listen}; listen 127.0.0.1:{http2} http2;
   proxy_http_version 1.1; proxy_set_header Connection ""; proxy_cache cache; proxy_cache_lock on;
   proxy_buffers 16 16k; output_buffers 2 128k; {extra}
   location / {{ proxy_pass http://api; }}
@@ -233,7 +239,7 @@ server {{
     def haproxy(self, origin: Server) -> Server:
         port, http2 = free_port(), free_port()
         config = f"""global
-  nbthread 1
+  nbthread {threads(self.server_core)}
   maxconn 4000
 defaults
   mode http
