@@ -114,6 +114,7 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "tls": ("Hit, TLS 1.3", replace(SMALL, scheme="https"), over_tls),
     "routes": ("Hit, 500 routes", Load("/fresh/1024/service-377/"), many_routes),
     "browser": ("Hit, a browser's headers", replace(SMALL, headers=BROWSER), with_nginx),
+    "close": ("Hit, on a new connection", replace(SMALL, headers={"Connection": "close"}), with_nginx),
     "cores-hit": ("Every core: hit", SMALL, on_every_core),
     "cores-miss": ("Every core: stored miss", Load("/fresh/1024/", "distinct"), on_every_core),
 }

@@ -3,11 +3,13 @@
 #[global_allocator]
 static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
-/// Huge pages make a large L1 quicker to read. Few arenas and a short decay keep resident memory
-/// close to what is in use, however many threads there are. A thread's spare blocks are trimmed
-/// seldom, since its next batch of requests needs them all again.
+/// - Huge pages make a large L1 quicker to read.
+/// - Few arenas and a short decay keep resident memory near what is in use, with any number of threads.
+/// - A busy thread frees a batch of requests' blocks at once and soon needs them all again, so it
+///   keeps more of them, for longer.
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "jemalloc reads a pointer to a C string from this symbol")]
 #[unsafe(export_name = "_rjem_malloc_conf")]
-static SETTINGS: &u8 =
-    &c"thp:always,narenas:4,dirty_decay_ms:1000,tcache_gc_incr_bytes:4194304".to_bytes()[0];
+static SETTINGS: &u8 = &c"thp:always,narenas:4,dirty_decay_ms:1000,\
+    tcache_ncached_max:1-8192:256,tcache_gc_incr_bytes:4194304"
+    .to_bytes()[0];

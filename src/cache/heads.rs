@@ -1,4 +1,4 @@
-//! The headers of the entries that a thread is serving most, kept ready to be cloned.
+//! The headers of the hot entries that a thread is serving most, kept ready to be cloned.
 //!
 //! Cloning a map costs half of what filling one does. The kept map shares no memory with its entry,
 //! so threads that serve one key do not contend for its reference counts.

@@ -50,6 +50,10 @@ impl Pulse {
         self.waiters.fetch_add(collapsed.into(), Relaxed);
     }
 
+    pub fn is_hot(&self) -> bool {
+        self.hot.load(Relaxed)
+    }
+
     /// The usual time between two requests.
     pub fn gap(&self) -> Millis {
         time::MINUTE / Millis::from(self.per_minute.load(Relaxed).max(1))
@@ -100,13 +104,11 @@ impl HotKeys {
             if pulse.window_start.compare_exchange(start, now, Relaxed, Relaxed).is_ok() {
                 self.rate(entry, pulse.in_window.swap(0, Relaxed), elapsed, now);
             }
-        } else if count >= self.threshold
-            && count.is_multiple_of(self.threshold)
-            && !pulse.hot.load(Relaxed)
+        } else if count >= self.threshold && count.is_multiple_of(self.threshold) && !pulse.is_hot()
         {
             self.rate(entry, count, self.window, now);
         }
-        pulse.hot.load(Relaxed)
+        pulse.is_hot()
     }
 
     fn rate(&self, entry: &Entry, count: u32, elapsed: Millis, now: Millis) {
@@ -128,7 +130,7 @@ impl HotKeys {
     pub fn heat(&self, earlier: Option<&Pulse>, waiters: u32) -> Heat {
         match earlier {
             _ if waiters >= self.threshold => Heat::Hot,
-            Some(pulse) if pulse.hot.load(Relaxed) => Heat::Hot,
+            Some(pulse) if pulse.is_hot() => Heat::Hot,
             Some(pulse) if pulse.reused.load(Relaxed) => Heat::Warm,
             _ if waiters > 0 => Heat::Warm,
             _ => Heat::Cold,

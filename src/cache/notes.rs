@@ -1,5 +1,7 @@
 //! What recent fetches have taught about keys that have no entry to show for it.
 
+use std::hash::BuildHasher;
+
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
@@ -67,16 +69,17 @@ impl Note {
 }
 
 #[derive(Default)]
-pub struct Notes(DashMap<u128, Note, foldhash::fast::RandomState>);
-
-fn name(ask: &Ask, variant: Variant) -> u128 {
-    ask.address(variant).name()
-}
+pub struct Notes(DashMap<u64, Note, foldhash::fast::RandomState>);
 
 impl Notes {
+    /// A hash with a secret seed will do, since a note never decides whose response a request gets.
+    fn name(&self, ask: &Ask, variant: Variant) -> u64 {
+        self.0.hasher().hash_one((ask.key.as_bytes(), variant))
+    }
+
     /// Whoever's request it came from.
     pub fn any(&self, ask: &Ask, variant: Variant) -> Option<Note> {
-        self.0.get(&name(ask, variant)).map(|note| *note)
+        self.0.get(&self.name(ask, variant)).map(|note| *note)
     }
 
     fn latest(&self, ask: &Ask, variant: Variant) -> Option<Note> {
@@ -103,7 +106,7 @@ impl Notes {
 
     /// When full, a new key goes without: its requests then queue, which is slower but right.
     pub fn write(&self, ask: &Ask, variant: Variant, mut note: Note) {
-        let name = name(ask, variant);
+        let name = self.name(ask, variant);
         if let Some(mut old) = self.0.get_mut(&name) {
             if old.kind == note.kind && note.written < old.until() && old.needs < note.needs {
                 // It stands for more callers, and only they may renew it.
@@ -116,13 +119,14 @@ impl Notes {
     }
 
     pub fn clear(&self, ask: &Ask, variant: Variant) {
-        self.0.remove_if(&name(ask, variant), |_, note| note.concerns(ask));
+        self.0.remove_if(&self.name(ask, variant), |_, note| note.concerns(ask));
     }
 
     /// A new entry also settles the matter for every caller who may read it.
     pub fn clear_for(&self, entry: &Entry, ask: &Ask, variant: Variant) {
-        self.0
-            .remove_if(&name(ask, variant), |_, note| note.needs <= entry.envelope.terms.audience);
+        self.0.remove_if(&self.name(ask, variant), |_, note| {
+            note.needs <= entry.envelope.terms.audience
+        });
     }
 
     pub fn prune(&self, now: Millis) {

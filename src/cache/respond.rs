@@ -79,7 +79,8 @@ pub(super) fn from_entry(
 
     let age = (now - entry.born).max(0) / time::SECOND;
     let shape = Shape { serial: entry.serial, coding, age, outcome };
-    let mut headers = heads::get(&shape, now, || headers_of(entry, &shape));
+    let build = || headers_of(entry, &shape);
+    let mut headers = if entry.pulse.is_hot() { heads::get(&shape, now, build) } else { build() };
     let outcome = shape.outcome;
 
     let (mut status, mut body) = (envelope.status, body.clone());

@@ -201,13 +201,17 @@ impl Outcome {
 
     /// This gateway's member of `Cache-Status` (RFC 9211).
     pub fn cache_status(&self) -> HeaderValue {
-        thread_local!(static HITS: Recent = const { Recent::new() });
-        match *self {
-            Self::Hit { tier, ttl } => {
-                HITS.with(|hits| hits.get(((tier as i64) << 48) + ttl, || self.write_status()))
+        thread_local!(static USUAL: Recent = const { Recent::new() });
+        // The low bits choose the slot, and the high ones tell the kinds apart.
+        let number = match *self {
+            Self::Hit { tier, ttl } => ((tier as i64) << 48) + ttl,
+            Self::Stored(why) => (2 << 48) + why as i64,
+            Self::Uncached { why, reason, header: None } => {
+                (3 << 48) + ((why as i64) << 5) + reason as i64
             }
-            _ => self.write_status(),
-        }
+            _ => return self.write_status(),
+        };
+        USUAL.with(|usual| usual.get(number, || self.write_status()))
     }
 
     fn write_status(&self) -> HeaderValue {
@@ -312,6 +316,19 @@ mod tests {
         ] {
             assert_eq!(outcome.cache_status(), expected);
             assert_eq!(sfv::Parser::new(expected).parse::<sfv::List>().unwrap().len(), 1);
+        }
+    }
+
+    #[test]
+    fn outcomes_that_share_a_slot_keep_their_own_status() {
+        let whys = [Forward::UriMiss, Forward::Stale, Forward::Bypass];
+        let hits =
+            (-300..300).flat_map(|ttl| [Tier::L1, Tier::L2].map(|tier| Outcome::Hit { tier, ttl }));
+        let uncached = Reason::ALL
+            .into_iter()
+            .flat_map(|reason| whys.map(|why| Outcome::Uncached { why, reason, header: None }));
+        for outcome in hits.chain(uncached).chain(whys.map(Outcome::Stored)) {
+            assert_eq!(outcome.cache_status(), outcome.write_status());
         }
     }
 

@@ -1,4 +1,4 @@
-//! Header values that many hits in a row have in common, built once on each thread.
+//! Header values that many responses in a row have in common, built once on each thread.
 
 use std::cell::RefCell;
 

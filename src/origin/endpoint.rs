@@ -156,7 +156,9 @@ impl Endpoint {
         let urls = &origin.settings.url;
         let mapping = Mapping { members: (&urls[member], urls), strip_prefix: &self.strip_prefix };
         let url = mapping.at_origin(call.url);
-        let request = origin.request(call.method.clone(), url, (call.headers)());
+        let mut headers = (call.headers)();
+        headers.entry(header::HOST).or_insert_with(|| origin.hosts[member].clone());
+        let request = origin.request(call.method.clone(), url, headers);
         let response = origin.exchange(request, call.upload.as_ref()).await;
         let arrived = time::now();
         let answered = !response.as_ref().is_err_and(Error::is_origin_failure);

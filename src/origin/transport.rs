@@ -27,6 +27,8 @@ pub struct Origin {
     pub(super) limits: Arc<Limits>,
     pub(super) members: Members,
     pools: Pools,
+    /// Each member's `Host`, which hyper would work out again for every call.
+    pub(super) hosts: Vec<HeaderValue>,
     set_headers: Vec<(HeaderName, HeaderValue)>,
     /// The URLs that have answered with success.
     known: Sightings,
@@ -51,12 +53,15 @@ impl Origin {
             value.set_sensitive(true);
             Some((name.parse().ok()?, value))
         });
+        let hosts =
+            settings.url.iter().map(|url| url[Position::BeforeHost..Position::AfterPort].parse());
         let label = ("origin", name);
         Ok(Self {
             name: name.into(),
             limits: Arc::new(Limits::new(name, settings, store)),
             members: Members::new(settings.url.len()),
             pools,
+            hosts: hosts.collect::<Result<_, _>>().map_err(|error| ConfigError::at(&key, error))?,
             set_headers: set_headers.collect(),
             known: Sightings::new(REMEMBERED_URLS),
             results: RESULTS.map(|result| {
@@ -98,10 +103,6 @@ impl Origin {
         }
         for (name, value) in &self.set_headers {
             headers.insert(name.clone(), value.clone());
-        }
-        // hyper would take longer to work it out.
-        if let Ok(host) = HeaderValue::from_str(&url[Position::BeforeHost..Position::AfterPort]) {
-            headers.entry(header::HOST).or_insert(host);
         }
         let mut request = reqwest::Request::new(method, url);
         *request.headers_mut() = headers;

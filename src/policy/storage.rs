@@ -82,9 +82,9 @@ impl Rules {
         let mut directives = Directives::of(response);
         // With nothing newer to go by, an HTTP/1.0 origin's wish outranks the route's `ttl`.
         directives.no_cache |= !self.ignores(Ignorable::Pragma)
-            && fields::lists(response, header::PRAGMA, "no-cache")
             && !directives.targeted
             && !response.contains_key(header::CACHE_CONTROL)
+            && fields::lists(response, header::PRAGMA, "no-cache")
             && !response.contains_key(header::EXPIRES);
         directives
     }
