@@ -1,10 +1,17 @@
-.PHONY: run test test-outside lint openapi bench conformance chaos fuzz
+.PHONY: run optimised test test-outside lint openapi bench conformance chaos fuzz
 
 OUTSIDE = PYTHONPATH=benches LEVEE=$(CURDIR)/target/debug/levee
 
 # The demo: a slow sample API behind a gateway. It needs no Redis.
 run:
 	cargo run --locked -- demo
+
+# The quickest build. It serves traffic on loopback to learn what to optimise.
+optimised: target/optimised/levee
+
+target/optimised/levee: Cargo.toml Cargo.lock benches/optimise.py $(shell find src migrations -type f)
+	.ci/install redis load llvm
+	python3 benches/optimise.py
 
 test:
 	.ci/install redis
@@ -18,7 +25,7 @@ lint:
 
 # Levee with other people's programs: real clients, Prometheus, Chromium and schemathesis.
 test-outside:
-	.ci/install redis peers prometheus node browser faketime python
+	.ci/install redis load prometheus node browser faketime python
 	cargo build --locked
 	$(OUTSIDE) target/tools/python/bin/python -m unittest discover -v -s tests/outside $(ONLY:%=-k %)
 
@@ -27,8 +34,8 @@ openapi:
 	LEVEE_WRITE_OPENAPI=1 cargo test --locked --test gateway openapi_yaml
 
 # ONLY picks benchmarks, as in ONLY="hit stampede" or ONLY=scale; ONLY=--help lists them.
-bench:
-	.ci/install redis peers
+bench: optimised
+	.ci/install redis load peers
 	cargo build --locked --release --bins --examples
 	python3 benches/run.py $(ONLY)
 

@@ -2,14 +2,9 @@
 
 from html import escape
 
-COLOURS = {
-    "Levee": "#0b7285",
-    "Levee, no Redis": "#3bc9db",
-    "bare socket": "#ced4da",
-    "bare proxy": "#ced4da",
-}
-PEER_COLOUR = "#868e96"
-LEFT, BARS, ROW = 330, 420, 15
+# By how a server's name starts. The first that fits counts.
+COLOURS = {"Levee, ": "#3bc9db", "Levee": "#0b7285", "bare": "#ced4da", "": "#868e96"}
+LEFT, BARS, ROW = 420, 330, 15
 
 
 def svg(micros: dict[str, dict[str, float]]) -> str:
@@ -21,9 +16,10 @@ def svg(micros: dict[str, dict[str, float]]) -> str:
         shapes.append(f'<text x="10" y="{y + 11}">{escape(workload)}</text>')
         for name, value in servers.items():
             width = BARS * value / max(servers.values())
+            colour = next(colour for start, colour in COLOURS.items() if name.startswith(start))
             shapes += [
                 f'<text x="{LEFT - 6}" y="{y + 11}" text-anchor="end">{escape(name)}</text>',
-                f'<rect x="{LEFT}" y="{y + 1}" width="{width:.0f}" height="{ROW - 3}" fill="{COLOURS.get(name, PEER_COLOUR)}"/>',
+                f'<rect x="{LEFT}" y="{y + 1}" width="{width:.0f}" height="{ROW - 3}" fill="{colour}"/>',
                 f'<text x="{LEFT + width + 5:.0f}" y="{y + 11}">{value:.1f}</text>',
             ]
             y += ROW

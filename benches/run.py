@@ -15,8 +15,8 @@ def main() -> None:
     listing = "; ".join(f"{part}: {' '.join(names)}" for part, names in PARTS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing)
     parser.add_argument("names", nargs="*", default=["cost", "fleet"], help="parts or single benchmarks")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=2, help="the length of each server's turn in a round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=int, default=1, help="the length of each server's turn in a round")
     parser.add_argument("--plot", type=Path, help="write the processor times to this SVG file")
     options = parser.parse_args()
 

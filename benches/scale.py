@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from itertools import product
 from statistics import median
 
 from fleet import calls
@@ -31,20 +32,29 @@ def command(node: Server, *words: str) -> float:
 def memory() -> None:
     rows: list[list[object]] = []
     limit = 256
-    for size, clients in [(100, 128), (2048, 128), (1 << 20, 16), (1 << 20, 128)]:
-        with Lab() as lab:
-            node = lab.levee(lab.quick_origin(), lab.redis(), top=f'l1.max_size = "{limit}MiB"')
+    for size, workers in product([100, 2048, 65536, 1 << 20], [1, 8]):
+        with Lab(pin=workers == 1) as lab:
+            node = lab.levee(
+                lab.quick_origin(), lab.redis(), f'l1.max_size = "{limit}MiB"\nworkers = {workers}'
+            )
             idle = node.memory_mib()
             while node.metric("levee_l1_evictions_total") <= node.metric("levee_l1_entries"):
-                run(lab, node.port, Load(f"/fresh/{size}/", "distinct"), 5, clients)
+                run(lab, node.port, Load(f"/fresh/{size}/", "distinct"), 5)
             entries = node.metric("levee_l1_entries")
             overhead = (node.memory_mib() - idle) * 2**20 / entries - size
             rows.append(
-                [f"{size:,}", clients, node.memory_mib("VmHWM"), f"{overhead:,.0f}" * (size < 1 << 20)]
+                [
+                    f"{size:,}",
+                    workers,
+                    f"{entries:,.0f}",
+                    node.memory_mib("VmHWM"),
+                    f"{overhead:,.0f}" * (size < 65536),
+                ]
             )
     columns = [
         "Body bytes",
-        "Clients",
+        "Workers",
+        "Entries",
         "Peak resident MiB",
         "Bytes an entry, besides its body",
     ]

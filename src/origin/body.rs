@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::StreamBody;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::buffers::{BLOCK, Buffers, Room};
+use super::buffers::{BLOCK, Buffers, READ_BUFFER, Room};
 use super::limits::Permit;
 use crate::model::{self, Error};
 
@@ -101,6 +101,13 @@ impl OriginBody {
         self.buffered.reserve_exact(size - self.buffered.len());
         while let Some(frame) = std::future::poll_fn(|cx| self.poll_rest(cx)).await {
             if let Ok(chunk) = frame?.into_data() {
+                let needed = self.buffered.len() + chunk.len();
+                if needed > self.buffered.capacity().max(8 * BLOCK) {
+                    // In few steps, since the allocator holds on to each smaller copy for a while.
+                    let room = if needed < limit / 8 { 4 * needed } else { limit + READ_BUFFER }
+                        .max(needed);
+                    self.buffered.reserve_exact(room - self.buffered.len());
+                }
                 self.buffered.extend_from_slice(&chunk);
                 return Ok(Step::Chunk(chunk));
             }

@@ -11,7 +11,7 @@ pub(super) const BLOCK: usize = 16 * 1024;
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
 /// A body of this size makes its connection grow a read buffer as large, and reqwest has no setting
 /// that would stop it.
-const READ_BUFFER: usize = 512 * 1024;
+pub(super) const READ_BUFFER: usize = 512 * 1024;
 
 /// The cap on the bytes that all running fetches have buffered.
 pub struct Buffers {

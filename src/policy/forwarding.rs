@@ -40,7 +40,11 @@ fn strip(headers: &mut HeaderMap, also: impl Fn(&str) -> bool) {
     if unwanted.is_empty() {
         return;
     }
-    if headers.get_all(header::CONNECTION).iter().any(|line| line != "keep-alive") {
+    if headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .any(|line| line != "keep-alive" && line != "close")
+    {
         let named = fields::members(headers, header::CONNECTION)
             .filter_map(|name| HeaderName::from_bytes(name).ok());
         unwanted.extend(named.filter(|name| name != header::HOST));

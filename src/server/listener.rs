@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 use metrics::{Counter, Gauge};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -28,6 +29,8 @@ const REFUSAL_TIME: Duration = Duration::from_secs(1);
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
+    // Accepted sockets inherit it, which saves a system call for each.
+    socket.set_nodelay(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }
@@ -119,12 +122,12 @@ impl<H: Handler> Listener<H> {
         let admission =
             Some(Admission { open: self.open.clone(), _assignment }).filter(|_| !is_over);
         self.over_limit.increment(is_over.into());
+        let is_elsewhere = worker.id() != Handle::current().id();
         // The socket is watched, and its task is run, by the runtime that has been entered.
         let _on_worker = worker.enter();
-        let Ok(stream) = stream.into_std().and_then(TcpStream::from_std) else {
-            return;
-        };
-        let _ = stream.set_nodelay(true);
+        let moved =
+            if is_elsewhere { stream.into_std().and_then(TcpStream::from_std) } else { Ok(stream) };
+        let Ok(stream) = moved else { return };
         let peer = Peer { address: address.ip().to_canonical(), https: tls.is_some() };
         let listener = self.clone();
         match (tls, admission) {
@@ -152,4 +155,16 @@ async fn refuse(mut stream: TcpStream) {
         tokio::io::copy(&mut stream.take(1 << 20), &mut tokio::io::sink()).await
     };
     let _ = timeout(REFUSAL_TIME, refusal).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_accepted_socket_sends_without_delay() {
+        let listener = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let _client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        assert!(listener.accept().await.unwrap().0.nodelay().unwrap());
+    }
 }

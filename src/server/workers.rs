@@ -51,3 +51,28 @@ impl Workers {
         self.0.iter().map(|worker| worker.runtime.metrics().num_alive_tasks()).sum()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn connections_go_to_the_idlest_thread() {
+        let stop = CancellationToken::new();
+        let workers = Workers::start(3, &stop).unwrap();
+        let (mut threads, mut connections) = (Vec::new(), Vec::new());
+        let mut connect = async |connections: &mut Vec<Assignment>| {
+            let (runtime, assignment) = workers.assign();
+            connections.push(assignment);
+            threads.push(runtime.spawn(async { std::thread::current().id() }).await.unwrap());
+        };
+        for _ in 0..3 {
+            connect(&mut connections).await;
+        }
+        connections.remove(1);
+        connect(&mut connections).await;
+        stop.cancel();
+        assert_eq!(threads.iter().collect::<std::collections::HashSet<_>>().len(), 3);
+        assert_eq!(threads[3], threads[1]);
+    }
+}
