@@ -95,8 +95,7 @@ impl Node {
         let admin_socket = listen("admin.listen", "--admin-listen", config.admin.listen)?;
         let stop = CancellationToken::new();
         let _workers = stop.clone().drop_guard();
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let workers = Workers::start(config.workers.unwrap_or(cores), &stop)
+        let workers = Workers::start(config.threads(), &stop)
             .context("cannot start the threads; lower workers")?;
         let token =
             Arc::new(ArcSwap::from_pointee(configured_token.unwrap_or_else(token::generated)));

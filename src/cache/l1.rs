@@ -15,6 +15,8 @@ use crate::model::Sightings;
 /// About the least that an entry weighs.
 const BYTES_PER_SIGHTING: u64 = 1024;
 const FREE_FOOTPRINT: u64 = 4 << 20;
+/// The caller's thread does the evicting, and serves nothing meanwhile.
+const EVICTED_AT_ONCE: u32 = 4 << 20;
 const WRITE_LOCKS: usize = 64;
 /// No key has this name.
 const BALLAST: u64 = 0;
@@ -175,7 +177,8 @@ impl L1 {
         let excess =
             footprint.saturating_sub(FREE_FOOTPRINT + self.max_size / 16).min(self.max_size / 2);
         let mut set_aside = self.set_aside.lock();
-        let bytes = excess.try_into().unwrap_or(u32::MAX).max(kept(*set_aside));
+        let most = set_aside.saturating_add(EVICTED_AT_ONCE);
+        let bytes = excess.try_into().unwrap_or(most).clamp(kept(*set_aside), most);
         if bytes == 0 {
             self.cache.invalidate(&BALLAST);
         } else {

@@ -100,7 +100,13 @@ impl Engine {
                 |origin: &&Arc<Origin>| origin.settings == *settings && settings.ca_file.is_none();
             let origin = match running.origins.get(name).filter(unchanged) {
                 Some(origin) => origin.clone(),
-                None => Arc::new(Origin::new(name, settings, self.store.clone(), &self.metrics)?),
+                None => Arc::new(Origin::new(
+                    name,
+                    settings,
+                    config.threads(),
+                    self.store.clone(),
+                    &self.metrics,
+                )?),
             };
             origins.insert(name.clone(), origin);
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tokio_util::io::InspectReader;
 
 use super::respond::Answer;
@@ -62,8 +63,13 @@ async fn tunnel(client: OnUpgrade, origin: OnUpgrade, permit: OriginBody) {
             tokio::time::sleep(left()).await;
         }
     };
+    let copy = async {
+        // hyper may hand the connection over with its 101 written but not flushed.
+        client.flush().await?;
+        tokio::io::copy_bidirectional(&mut client, &mut origin).await
+    };
     tokio::select! {
-        _ = tokio::io::copy_bidirectional(&mut client, &mut origin) => {}
+        _ = copy => {}
         () = fall_silent => {}
     }
 }

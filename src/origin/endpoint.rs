@@ -149,7 +149,7 @@ impl Endpoint {
         repeatable && call.upload.as_ref().is_none_or(Upload::is_untouched)
     }
 
-    async fn try_once(&self, call: &Call<'_>, mut permit: Permit) -> Result<Reply, Error> {
+    async fn try_once(&self, call: &Call<'_>, permit: Permit) -> Result<Reply, Error> {
         let origin = &*self.origin;
         let sent = time::now();
         let member = origin.members.choose(sent);
@@ -159,7 +159,9 @@ impl Endpoint {
         let mut headers = (call.headers)();
         headers.entry(header::HOST).or_insert_with(|| origin.hosts[member].clone());
         let request = origin.request(call.method.clone(), url, headers);
-        let response = origin.exchange(request, call.upload.as_ref()).await;
+        let (client, seat) = origin.pools.choose(sent);
+        let mut permit = permit.with(seat);
+        let response = origin.exchange(client, request, call.upload.as_ref()).await;
         let arrived = time::now();
         let answered = !response.as_ref().is_err_and(Error::is_origin_failure);
         if let (true, Err(error @ Error::OriginUnreachable)) =

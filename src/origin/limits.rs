@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep};
 
+use super::pools::Seat;
 use super::queue::{Priority, Queue};
 use crate::config;
 use crate::model::{Error, time};
@@ -37,8 +38,23 @@ struct Rate {
 
 /// Held until a call's body has been read.
 pub enum Permit {
-    Slot { _held: Slot },
-    Stream { _held: OwnedSemaphorePermit },
+    /// The seat comes first, so that it is free before the slot is passed on.
+    Slot {
+        _seat: Option<Seat>,
+        held: Slot,
+    },
+    Stream {
+        _held: OwnedSemaphorePermit,
+    },
+}
+
+impl Permit {
+    pub fn with(self, _seat: Option<Seat>) -> Self {
+        match self {
+            Self::Slot { held, .. } => Self::Slot { _seat, held },
+            stream => stream,
+        }
+    }
 }
 
 pub struct Slot(Arc<Limits>);
@@ -89,7 +105,7 @@ impl Limits {
         }
         let place = self.slots.join(priority).ok_or(Error::ConcurrencyLimit)?;
         place.wait(|| *deadline).await.then_some(()).ok_or(Error::ConcurrencyLimit)?;
-        Ok(Permit::Slot { _held: Slot(self.clone()) })
+        Ok(Permit::Slot { _seat: None, held: Slot(self.clone()) })
     }
 
     /// Draws tokens for the rate's queue, in batches, until nobody is waiting.

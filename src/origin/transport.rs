@@ -26,7 +26,7 @@ pub struct Origin {
     pub settings: config::Origin,
     pub(super) limits: Arc<Limits>,
     pub(super) members: Members,
-    pools: Pools,
+    pub(super) pools: Pools,
     /// Each member's `Host`, which hyper would work out again for every call.
     pub(super) hosts: Vec<HeaderValue>,
     set_headers: Vec<(HeaderName, HeaderValue)>,
@@ -41,13 +41,14 @@ impl Origin {
     pub fn new(
         name: &str,
         settings: &config::Origin,
+        threads: usize,
         store: Arc<Store>,
         metrics: &Metrics,
     ) -> Result<Self, ConfigError> {
         let key = format!("origins.{name}");
         let tls = config::client_tls(&format!("{key}.ca_file"), settings.ca_file.as_deref())?;
-        let pools = Pools::new(tls, settings.connect_timeout)
-            .map_err(|error| ConfigError::at(&key, error))?;
+        let pools =
+            Pools::new(settings, &tls, threads).map_err(|error| ConfigError::at(&key, error))?;
         let set_headers = settings.set_headers.iter().filter_map(|(name, secret)| {
             let mut value = HeaderValue::from_str(secret.expose()).ok()?;
             value.set_sensitive(true);
@@ -113,6 +114,7 @@ impl Origin {
     /// print the URL's query.
     pub(super) async fn exchange(
         &self,
+        client: &reqwest::Client,
         mut request: reqwest::Request,
         upload: Option<&Upload>,
     ) -> Result<http::Response<reqwest::Body>, Error> {
@@ -129,8 +131,7 @@ impl Origin {
             *length = HeaderValue::from_static("0");
         }
         let (sent, timeout) = (Instant::now(), self.settings.timeout);
-        let mut pending =
-            std::pin::pin!(self.pools.for_call(time::at(sent.into_std())).execute(request));
+        let mut pending = std::pin::pin!(client.execute(request));
         let mut check = sent + upload.map_or(timeout, |upload| upload.check_every(timeout));
         let result = loop {
             if let Ok(result) = timeout_at(check, &mut pending).await {
@@ -167,7 +168,9 @@ impl Origin {
             self.limits.spend_quota(Priority::Refresh).await?;
             request = self.request(Method::GET, url.clone(), HeaderMap::new());
         }
-        let response = self.exchange(request, None).await?;
+        let (client, seat) = self.pools.choose(time::now());
+        let permit = permit.map(|permit| permit.with(seat));
+        let response = self.exchange(client, request, None).await?;
         match response.status().as_u16() {
             200 => Ok(OriginBody::new(response.into_body(), permit, self.settings.timeout)),
             status => Err(Error::OriginFailed { status }),

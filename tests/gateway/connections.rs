@@ -4,7 +4,7 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Empty};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::support::*;
@@ -107,4 +107,19 @@ async fn l1_makes_room_for_large_fetches_and_takes_it_back() {
     gate.open();
     assert!(join_all(slow).await.into_iter().all(|got| got.unwrap().body.len() == MIB + 3));
     fill_to(10.0).await;
+}
+
+#[tokio::test]
+async fn a_websocket_handshake_that_claims_a_body_still_gets_its_101() {
+    let origin = Origin::start(|_| {
+        Reply::status(101, "").header("connection", "upgrade").header("upgrade", "websocket")
+    })
+    .await;
+    let levee = Setup::new(&origin).origin("stream_idle_timeout = \"1h\"").start().await;
+    let mut socket = TcpStream::connect(levee.address).await.unwrap();
+    let head = "GET / HTTP/1.1\r\nhost: a\r\nconnection: upgrade\r\nupgrade: websocket\r\ncontent-length: 3";
+    socket.write_all(format!("{head}\r\n\r\n").as_bytes()).await.unwrap();
+    let mut status = [0; 12];
+    eventually("the status comes", async || socket.try_read(&mut status).is_ok()).await;
+    assert_eq!(&status, b"HTTP/1.1 101");
 }
