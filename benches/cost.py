@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from statistics import median
 
-from load import Load, fill, run, table
+from load import Load, Run, fill, run, run_in_turns, table
 from servers import OPENER, OPTIMISED, Lab, Server, redis_commands
 
 KEYS = 50_000
@@ -121,87 +120,78 @@ WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
 
 
 @dataclass
-class Sample:
+class Figures:
     micros: float
     per_second: float
     p99_ms: float | None
-    redis_micros: float
-    redis_trips: float
-    redis_commands: float
+    # Redis's microseconds, round trips and commands.
+    of_redis: list[float]
 
 
-def sample(lab: Lab, server: Server, redis: Server, load: Load, seconds: int) -> Sample:
-    def counts() -> list[float]:
-        return [
-            server.cpu_seconds() * 1e6,
-            redis.cpu_seconds() * 1e6,
-            redis_commands(redis, "eval"),
-            redis_commands(redis),
-        ]
-
-    before = counts()
-    result = run(lab, server.port, load, seconds)
+def answered(server: Server, result: Run) -> int:
     if result.bad_statuses or result.socket_errors:
         raise RuntimeError(f"{server.name} failed requests: {result}")
-    own, *of_redis = (
-        (after - earlier) / result.requests for after, earlier in zip(counts(), before, strict=True)
-    )
-    return Sample(own, result.requests / result.seconds, result.p99_ms, *of_redis)
+    return result.requests
 
 
-def measure(load: Load, cast: Cast, rounds: int, seconds: int) -> dict[str, list[Sample]]:
+def unbroken_run(lab: Lab, server: Server, redis: Server, load: Load) -> tuple[Run, list[float]]:
+    def counts() -> list[float]:
+        return [redis.cpu_seconds() * 1e6, redis_commands(redis, "eval"), redis_commands(redis)]
+
+    before, result = counts(), run(lab, server.port, load, 1)
+    return result, [
+        (after - earlier) / answered(server, result) for after, earlier in zip(counts(), before, strict=True)
+    ]
+
+
+def measure(load: Load, cast: Cast, seconds: int) -> dict[str, Figures]:
     with Lab() as lab:
         origin, redis = lab.quick_origin(), lab.redis()
         servers = cast(lab, origin, redis)
         if "If-None-Match" in load.headers:
             with OPENER.open(f"http://127.0.0.1:{origin.port}{load.path}1") as response:
                 load = replace(load, headers={"If-None-Match": response.headers["etag"]})
+        can_fill = load.scheme == "http" and load.method == "GET" and not load.http2
         for server in servers:
-            if (load.scheme, load.method, load.http2) == (
-                "http",
-                "GET",
-                False,
-            ) and server.name != "bare socket":
+            if can_fill and server.name != "bare socket":
                 fill(lab, server.port, load.path, load.keys)
             run(lab, server.port, load, 1)
-        samples: dict[str, list[Sample]] = {server.name: [] for server in servers}
-        for _ in range(rounds):
-            for server in servers:
-                samples[server.name].append(sample(lab, server, redis, load, seconds))
-        return samples
+        before = [server.cpu_seconds() for server in servers]
+        results = run_in_turns(lab, [server.port for server in servers], load, seconds)
+        micros = [
+            (server.cpu_seconds() - earlier) * 1e6 / answered(server, result)
+            for server, earlier, result in zip(servers, before, results, strict=True)
+        ]
+        figures = {}
+        for server, own in zip(servers, micros, strict=True):
+            result, of_redis = unbroken_run(lab, server, redis, load)
+            figures[server.name] = Figures(own, result.requests / result.seconds, result.p99_ms, of_redis)
+        return figures
 
 
-def main(only: list[str], rounds: int, seconds: int) -> dict[str, dict[str, float]]:
-    """Prints the table, and gives each workload's microseconds for each server."""
+def main(only: list[str], seconds: int) -> dict[str, dict[str, float]]:
+    """Prints the tables, and gives each workload's microseconds for each server."""
     rows: list[list[object]] = []
     micros: dict[str, dict[str, float]] = {}
     redis_rows: list[list[object]] = []
     for title, load, cast in (WORKLOADS[name] for name in only):
-        samples = measure(load, cast, rounds, seconds)
-        micros[title] = {name: median(s.micros for s in taken) for name, taken in samples.items()}
-        for name, taken in samples.items():
-            # Each round's own ratio, since the machine's speed drifts between rounds.
-            ratio = median(
-                theirs.micros / ours.micros for theirs, ours in zip(taken, samples["Levee"], strict=True)
-            )
-            p99 = [s.p99_ms for s in taken if s.p99_ms is not None]
-            rate = f"{median(s.per_second for s in taken):,.0f}"
-            first = name == "Levee"
+        figures = measure(load, cast, seconds)
+        micros[title] = {name: theirs.micros for name, theirs in figures.items()}
+        levee = figures["Levee"]
+        for name, theirs in figures.items():
+            first, ratio = theirs is levee, f"{theirs.micros / levee.micros:.2f}"
             rows.append(
                 [
                     title * first,
                     name,
-                    micros[title][name],
-                    "" if first else f"{ratio:.2f}",
-                    rate,
-                    median(p99) if p99 else "",
+                    theirs.micros,
+                    "" if first else ratio,
+                    f"{theirs.per_second:,.0f}",
+                    theirs.p99_ms or "",
                 ]
             )
-        ours = samples["Levee"]
-        trips = f"{median(s.redis_trips for s in ours):.2f}"
-        redis_rows.append(
-            [title, median(s.redis_micros for s in ours), trips, median(s.redis_commands for s in ours)]
-        )
+        redis_micros, trips, commands = levee.of_redis
+        redis_rows.append([title, redis_micros, f"{trips:.2f}", commands])
     table(
         "Processor time",
         ["Workload", "Server", "µs a request", "Over Levee's", "Requests a second", "p99 ms"],

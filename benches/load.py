@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import signal
 import subprocess
 import time
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,8 @@ from dataclasses import dataclass, field, replace
 from servers import ROOT, Lab, pinned
 
 CONNECTIONS = 128
+# In seconds: a turn under load, and the pause in which its last requests are answered.
+TURN, SETTLING = 0.1, 0.01
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,49 @@ def finish_wrk(wrk: subprocess.Popen[str]) -> Run:
     return Run(requests, micros / 1e6, p99 / 1e3, statuses, errors)
 
 
-def run(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Run:
+def start(
+    lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS
+) -> subprocess.Popen[str]:
     if not load.http2:
-        return finish_wrk(start_wrk(lab, port, load, seconds, connections))
+        return start_wrk(lab, port, load, seconds, connections)
     command = ["h2load", "-c16", "-m8", f"-D{seconds}", f"http://127.0.0.1:{port}{load.path}1"]
-    output = subprocess.run(pinned(lab.load_core, command), capture_output=True, text=True, check=True).stdout
-    done, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", output)[0])
+    return subprocess.Popen(pinned(lab.load_core, command), stdout=subprocess.PIPE, text=True)
+
+
+def finish(generator: subprocess.Popen[str], load: Load, seconds: int) -> Run:
+    if not load.http2:
+        return finish_wrk(generator)
+    done, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", generator.communicate()[0])[0])
     return Run(done, seconds, None, failed, 0)
+
+
+def run(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Run:
+    return finish(start(lab, port, load, seconds, connections), load, seconds)
+
+
+def run_in_turns(lab: Lab, ports: list[int], load: Load, seconds_each: int) -> list[Run]:
+    """One load generator for each port, all paused but one, so that a drift in the machine's speed hits all alike."""
+    seconds = seconds_each * len(ports)
+    end, generators = time.monotonic() + seconds, []
+
+    def take_turn(generator: subprocess.Popen[str]) -> None:
+        generator.send_signal(signal.SIGCONT)
+        time.sleep(TURN)
+        generator.send_signal(signal.SIGSTOP)
+        time.sleep(SETTLING)
+
+    try:
+        for port in ports:
+            generators.append(start(lab, port, load, seconds))
+            take_turn(generators[-1])
+        # Each goes on until its own time is up, which is later for those that started later.
+        while time.monotonic() < end + len(ports) * (TURN + SETTLING):
+            for generator in generators:
+                take_turn(generator)
+    finally:
+        for generator in generators:
+            generator.send_signal(signal.SIGCONT)
+    return [finish(generator, load, seconds) for generator in generators]
 
 
 def fill(lab: Lab, port: int, path: str, keys: int) -> None:

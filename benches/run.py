@@ -15,8 +15,7 @@ def main() -> None:
     listing = "; ".join(f"{part}: {' '.join(names)}" for part, names in PARTS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing)
     parser.add_argument("names", nargs="*", default=["cost", "fleet"], help="parts or single benchmarks")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=int, default=1, help="the length of each server's turn in a round")
+    parser.add_argument("--seconds", type=int, default=5, help="each server's share of a workload's time")
     parser.add_argument("--plot", type=Path, help="write the processor times to this SVG file")
     options = parser.parse_args()
 
@@ -25,7 +24,7 @@ def main() -> None:
     if unknown := set(names) - set(scenarios) - set(cost.WORKLOADS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
     if workloads := [name for name in names if name in cost.WORKLOADS]:
-        micros = cost.main(workloads, options.rounds, options.seconds)
+        micros = cost.main(workloads, options.seconds)
         if options.plot:
             options.plot.write_text(plot.svg(micros))
     for name in filter(scenarios.__contains__, names):

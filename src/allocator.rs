@@ -10,6 +10,6 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 #[cfg(target_os = "linux")]
 #[expect(unsafe_code, reason = "jemalloc reads a pointer to a C string from this symbol")]
 #[unsafe(export_name = "_rjem_malloc_conf")]
-static SETTINGS: &u8 = &c"thp:always,narenas:4,dirty_decay_ms:1000,\
+static SETTINGS: &u8 = &c"thp:always,narenas:2,dirty_decay_ms:1000,\
     tcache_ncached_max:1-8192:256,tcache_gc_incr_bytes:4194304"
     .to_bytes()[0];

@@ -175,7 +175,7 @@ impl L1 {
 
     fn set_aside(&self, footprint: u64, kept: fn(u32) -> u32) {
         let excess =
-            footprint.saturating_sub(FREE_FOOTPRINT + self.max_size / 16).min(self.max_size / 2);
+            footprint.saturating_sub(FREE_FOOTPRINT + self.max_size / 32).min(self.max_size / 2);
         let mut set_aside = self.set_aside.lock();
         let most = set_aside.saturating_add(EVICTED_AT_ONCE);
         let bytes = excess.try_into().unwrap_or(most).clamp(kept(*set_aside), most);

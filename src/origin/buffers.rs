@@ -1,6 +1,7 @@
 //! The memory that running fetches hold.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -9,29 +10,28 @@ use tokio::time::timeout;
 /// The unit of [`Buffers`]. A body smaller than this is not counted.
 pub(super) const BLOCK: usize = 16 * 1024;
 const ROOM_PATIENCE: Duration = Duration::from_secs(2);
-/// A body of this size makes its connection grow a read buffer as large, and reqwest has no setting
-/// that would stop it.
+/// A connection's read buffer grows with its bodies up to this, and reqwest has no setting for it.
 pub(super) const READ_BUFFER: usize = 512 * 1024;
 
 /// The cap on the bytes that all running fetches have buffered.
 pub struct Buffers {
     blocks: Arc<Semaphore>,
     total: usize,
-    /// Each fetch of a large body holds a clone.
-    large_fetches: Arc<()>,
+    /// The bytes in the read buffers of the fetches that hold room or wait for it.
+    read_buffers: Arc<AtomicUsize>,
 }
 
 impl Buffers {
     pub fn new(bytes: u64) -> Self {
         let total = (bytes as usize / BLOCK).clamp(1, u32::MAX as usize);
-        Self { blocks: Arc::new(Semaphore::new(total)), total, large_fetches: Arc::default() }
+        Self { blocks: Arc::new(Semaphore::new(total)), total, read_buffers: Arc::default() }
     }
 
     /// The buffered bodies, half as much again for their copies on the way to Redis, and the
     /// connections' own buffers.
     pub fn footprint(&self) -> u64 {
         let buffered = (self.total - self.blocks.available_permits()) * BLOCK;
-        (buffered * 3 / 2 + (Arc::strong_count(&self.large_fetches) - 1) * READ_BUFFER) as u64
+        (buffered * 3 / 2 + self.read_buffers.load(Relaxed)) as u64
     }
 }
 
@@ -39,7 +39,25 @@ impl Buffers {
 #[derive(Default)]
 pub struct Room {
     blocks: Option<OwnedSemaphorePermit>,
-    counted_as_large: Option<Arc<()>>,
+    read_buffer: Option<Counted>,
+}
+
+struct Counted {
+    bytes: usize,
+    total: Arc<AtomicUsize>,
+}
+
+impl Counted {
+    fn new(bytes: usize, total: &Arc<AtomicUsize>) -> Self {
+        total.fetch_add(bytes, Relaxed);
+        Self { bytes, total: total.clone() }
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.total.fetch_sub(self.bytes, Relaxed);
+    }
 }
 
 impl Room {
@@ -50,9 +68,7 @@ impl Room {
         if shortfall == 0 {
             return true;
         }
-        if bytes >= READ_BUFFER / 2 {
-            self.counted_as_large.get_or_insert_with(|| buffers.large_fetches.clone());
-        }
+        self.read_buffer = Some(Counted::new(READ_BUFFER.min(2 * bytes), &buffers.read_buffers));
         // Only a body that holds no room yet may wait for some, or all could wait for each other.
         let patience = if held == 0 { ROOM_PATIENCE } else { Duration::ZERO };
         let blocks = buffers.blocks.clone().acquire_many_owned(shortfall);
