@@ -55,7 +55,7 @@ pub struct Ask {
     authority: String,
     version: Version,
     peer: Option<IpAddr>,
-    address: OnceLock<Address>,
+    digest: OnceLock<u128>,
 }
 
 impl Routes {
@@ -87,7 +87,7 @@ impl Routes {
             authority: if method.is_safe() { String::new() } else { authority.into() },
             version: head.version,
             peer: head.peer,
-            address: OnceLock::new(),
+            digest: OnceLock::new(),
             method,
             headers,
             key,
@@ -157,9 +157,8 @@ impl Ask {
     }
 
     pub(super) fn address(&self, variant: Variant) -> Address {
-        let work_out =
-            || Address { slot: mark::url(self.url()), digest: self.key.digest(), variant };
-        Address { variant, ..*self.address.get_or_init(work_out) }
+        let digest = *self.digest.get_or_init(|| self.key.digest());
+        Address { slot: mark::url(self.url()), digest, variant }
     }
 
     /// What purges can be aimed at before the response, and its tags, are known.

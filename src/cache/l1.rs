@@ -101,7 +101,10 @@ impl L1 {
 
     /// Does not count for a key that is absent, or junk would seem as popular as real keys.
     pub fn peek(&self, key: &[u8]) -> Option<Slot> {
-        let name = self.name(key);
+        self.find_if_held(self.name(key), key)
+    }
+
+    fn find_if_held(&self, name: u64, key: &[u8]) -> Option<Slot> {
         self.cache.contains_key(&name).then(|| self.find(name, key)).flatten()
     }
 
@@ -114,7 +117,7 @@ impl L1 {
         let name = self.name(key);
         let _lock = self.write_locks[name as usize % WRITE_LOCKS].lock();
         let mut entries: smallvec::SmallVec<_> =
-            self.peek(key).map(|slot| slot.entries().into()).unwrap_or_default();
+            self.find_if_held(name, key).map(|slot| slot.entries().into()).unwrap_or_default();
         let was_held = !entries.is_empty();
         if !change(&mut entries) {
             return;
@@ -161,8 +164,8 @@ impl L1 {
         });
     }
 
-    /// Settles L1, and gives up as much as half of it while running fetches hold `footprint` bytes. A footprint
-    /// that is small beside L1 evicts nothing.
+    /// Settles L1, and gives up as much as half of it while running fetches hold `footprint` bytes.
+    /// A footprint that is small beside L1 evicts nothing.
     pub fn make_room_for(&self, footprint: u64) {
         self.set_aside(footprint, |earlier| earlier);
     }

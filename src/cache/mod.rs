@@ -46,7 +46,7 @@ pub use routes::{Route, Routes};
 pub use targets::{BadTarget, Selection, UrlText};
 pub use warm::{MAX_WARM_URLS, Progress, Unstored, WarmError, WarmState};
 
-use crate::config::{Config, ConfigError};
+use crate::config::{self, Config, ConfigError};
 use crate::guard::Guards;
 use crate::model::time;
 use crate::origin::Buffers;
@@ -106,9 +106,7 @@ impl Engine {
             warm_jobs: warm::Jobs::default(),
             buffers: Arc::new(Buffers::new(config.limits.max_buffered.as_u64())),
             refreshes: Arc::new(Semaphore::new(config.limits.max_refreshes)),
-            workers: Arc::new(Semaphore::new(
-                std::thread::available_parallelism().map_or(1, usize::from),
-            )),
+            workers: Arc::new(Semaphore::new(config::cores())),
             store,
             guards,
             pins,

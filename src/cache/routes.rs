@@ -92,7 +92,7 @@ impl Routes {
 impl Engine {
     /// Origins whose settings have not changed carry over, with their connections and breakers.
     pub fn build_routes(&self, config: &Config) -> Result<Arc<Routes>, ConfigError> {
-        let running = self.routes();
+        let (running, threads) = (self.routes(), config.threads());
         let mut origins = BTreeMap::new();
         for (name, settings) in &config.origins {
             // A private CA's file is read again, since it may have been replaced.
@@ -103,7 +103,7 @@ impl Engine {
                 None => Arc::new(Origin::new(
                     name,
                     settings,
-                    config.threads(),
+                    threads,
                     self.store.clone(),
                     &self.metrics,
                 )?),

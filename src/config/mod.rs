@@ -53,8 +53,12 @@ pub struct Config {
 impl Config {
     /// `workers`, or else the number of cores.
     pub fn threads(&self) -> usize {
-        self.workers.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+        self.workers.unwrap_or_else(cores)
     }
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 impl Default for Config {

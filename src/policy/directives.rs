@@ -78,11 +78,11 @@ impl Directives {
 
     /// A field that is empty or is not a structured dictionary counts as absent.
     fn from_cdn_field(response: &HeaderMap) -> Option<Self> {
-        if !response.contains_key(CDN_CACHE_CONTROL) {
-            return None;
-        }
         let lines: Vec<_> =
             response.get_all(CDN_CACHE_CONTROL).iter().map(|line| line.as_bytes()).collect();
+        if lines.is_empty() {
+            return None;
+        }
         let field = lines.join(&b", "[..]);
         let dictionary: sfv::Dictionary = sfv::Parser::new(&field).parse().ok()?;
         let mut directives = Self { targeted: true, ..Self::default() };
