@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use prefetch_index::prefetch_index;
 
 use super::Route;
 use super::heat::Pulse;
@@ -16,6 +17,7 @@ use crate::purge::{Marks, Purged, Subject};
 const BOOKKEEPING: usize = 560;
 /// The least time between two tries at starting a refresh.
 const REFRESH_PAUSE: Millis = 25;
+const CACHE_LINE: usize = 64;
 
 static SERIALS: AtomicU64 = AtomicU64::new(0);
 
@@ -94,6 +96,23 @@ impl Entry {
             entry.end_freshness(self.born + self.expiry());
         }
         entry
+    }
+
+    /// Asks memory for all that a response is made from. An entry that is seldom used then costs
+    /// one wait, and not one for each of its allocations.
+    pub fn prefetch(&self) {
+        let Envelope { key, headers, body, .. } = &self.envelope;
+        // The headers' values follow the key.
+        (0..4).for_each(|line| prefetch_index(key, line * CACHE_LINE));
+        (0..headers.len()).for_each(|index| prefetch_index(headers, index));
+        prefetch_index(body, 0);
+        // This is the only way to reach their reference counts.
+        std::hint::black_box((
+            key.is_unique(),
+            body.is_unique(),
+            self.checked.load(Relaxed),
+            self.expiry(),
+        ));
     }
 
     pub fn arrived(&self) -> Millis {

@@ -29,7 +29,7 @@ pub struct Shape {
 
 impl Shape {
     fn follows(&self, earlier: &Self) -> bool {
-        self.serial == earlier.serial && self.age > earlier.age
+        (self.serial, self.coding) == (earlier.serial, earlier.coding) && self != earlier
     }
 }
 

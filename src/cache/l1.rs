@@ -10,6 +10,7 @@ use foldhash::fast::RandomState;
 use parking_lot::Mutex;
 
 use super::entry::Entry;
+use super::shortcuts::Shortcuts;
 use crate::model::Sightings;
 
 /// About the least that an entry weighs.
@@ -35,7 +36,14 @@ impl Slot {
             Self::Many(entries) => entries,
         }
     }
+
+    /// Two keys with one name would push each other out, but neither is taken for the other.
+    fn is_for(&self, key: &[u8]) -> bool {
+        self.entries()[0].envelope.key == key
+    }
 }
+
+type Entries = smallvec::SmallVec<[Arc<Entry>; 2]>;
 
 #[derive(Clone)]
 enum Held {
@@ -48,6 +56,7 @@ pub struct L1 {
     pub max_size: u64,
     /// By a hash of the key, which saves reading a key's bytes at each step of a search.
     cache: moka::sync::Cache<u64, Held, RandomState>,
+    shortcuts: Shortcuts<Slot>,
     set_aside: Mutex<u32>,
     /// A change reads a slot and writes it back. Readers never take these.
     write_locks: [Mutex<()>; WRITE_LOCKS],
@@ -59,7 +68,7 @@ pub struct L1 {
 }
 
 impl L1 {
-    pub fn new(max_size: u64) -> Self {
+    pub fn new(max_size: u64, threads: usize) -> Self {
         let cache = moka::sync::Cache::builder()
             .max_capacity(max_size)
             .weigher(|_, held| match held {
@@ -74,6 +83,7 @@ impl L1 {
         Self {
             max_size,
             cache,
+            shortcuts: Shortcuts::new(max_size, threads),
             set_aside: Mutex::new(0),
             write_locks,
             hasher: RandomState::default(),
@@ -86,17 +96,19 @@ impl L1 {
         self.hasher.hash_one(key).max(BALLAST + 1)
     }
 
-    /// Two keys with one name would push each other out, but neither is taken for the other.
-    fn find(&self, name: u64, key: &[u8]) -> Option<Slot> {
+    fn find(&self, name: u64) -> Option<Slot> {
         match self.cache.get(&name)? {
-            Held::Slot(slot) if slot.entries()[0].envelope.key == key => Some(slot),
-            _ => None,
+            Held::Slot(slot) => Some(slot),
+            Held::Ballast(_) => None,
         }
     }
 
     /// Counts as a request for the key, which is what earns it room.
     pub fn get(&self, key: &[u8]) -> Option<Slot> {
-        self.find(self.name(key), key)
+        let name = self.name(key);
+        let slot = self.shortcuts.get(name, || self.find(name))?;
+        slot.entries()[0].prefetch();
+        slot.is_for(key).then_some(slot)
     }
 
     /// Does not count for a key that is absent, or junk would seem as popular as real keys.
@@ -105,23 +117,26 @@ impl L1 {
     }
 
     fn find_if_held(&self, name: u64, key: &[u8]) -> Option<Slot> {
-        self.cache.contains_key(&name).then(|| self.find(name, key)).flatten()
+        self.cache.contains_key(&name).then(|| self.find(name))?.filter(|slot| slot.is_for(key))
     }
 
-    /// `change` gives false to leave the slot as it was.
-    fn edit(
-        &self,
-        key: &[u8],
-        change: impl FnOnce(&mut smallvec::SmallVec<[Arc<Entry>; 2]>) -> bool,
-    ) {
+    /// Changes the slot of `entry`'s key. `change` gives false to leave it as it was.
+    fn edit(&self, entry: &Entry, change: impl FnOnce(&mut Entries) -> bool) {
+        self.shortcuts.count_replaced(entry.weight() as u64);
+        let key = &entry.envelope.key;
         let name = self.name(key);
         let _lock = self.write_locks[name as usize % WRITE_LOCKS].lock();
-        let mut entries: smallvec::SmallVec<_> =
+        let mut entries: Entries =
             self.find_if_held(name, key).map(|slot| slot.entries().into()).unwrap_or_default();
         let was_held = !entries.is_empty();
-        if !change(&mut entries) {
-            return;
+        if change(&mut entries) {
+            self.write(name, entries, was_held);
         }
+        // Even with no change here, a shortcut may lead to a copy that moka has evicted.
+        self.shortcuts.void(name);
+    }
+
+    fn write(&self, name: u64, entries: Entries, was_held: bool) {
         if was_held == entries.is_empty() {
             self.admitted.fetch_add(if was_held { u64::MAX } else { 1 }, Relaxed);
         }
@@ -148,7 +163,7 @@ impl L1 {
     /// Leaves in place a copy that arrived later and that `is_valid`.
     pub fn put(&self, entry: &Arc<Entry>, max_variants: usize, is_valid: impl Fn(&Entry) -> bool) {
         let new = &entry.envelope;
-        self.edit(&new.key, |entries| {
+        self.edit(entry, |entries| {
             let is_rival =
                 |old: &Entry| old.envelope.vary != new.vary || old.envelope.variant == new.variant;
             let is_better = |old: &Entry| {
@@ -192,12 +207,13 @@ impl L1 {
             }
             self.cache.insert(BALLAST, Held::Ballast(bytes));
         }
+        self.shortcuts.count_replaced(bytes.saturating_sub(*set_aside).into());
         *set_aside = bytes;
         self.settle();
     }
 
     pub fn remove(&self, entry: &Entry) {
-        self.edit(&entry.envelope.key, |entries| {
+        self.edit(entry, |entries| {
             let found = entries.iter().position(|held| std::ptr::eq(&**held, entry));
             found.map(|at| entries.remove(at)).is_some()
         });
@@ -205,7 +221,7 @@ impl L1 {
 
     /// moka weighs an entry only when it is inserted.
     pub fn reweigh(&self, entry: &Entry) {
-        self.edit(&entry.envelope.key, |entries| entries.iter().any(|held| held.id == entry.id));
+        self.edit(entry, |entries| entries.iter().any(|held| held.id == entry.id));
     }
 
     /// Visits every entry, so it belongs off the request threads.
@@ -217,6 +233,7 @@ impl L1 {
                 .filter(|entry| !is_wanted(entry))
                 .for_each(|entry| self.remove(entry));
         }
+        self.shortcuts.end_era();
     }
 
     /// An idle cache frees nothing, and counts nothing, until this is called.

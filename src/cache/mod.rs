@@ -24,6 +24,7 @@ mod resolve;
 mod respond;
 mod routes;
 mod shared;
+mod shortcuts;
 mod targets;
 mod tunnel;
 mod upkeep;
@@ -99,7 +100,7 @@ impl Engine {
             ),
             tasks: TaskTracker::new(),
             routes: ArcSwap::default(),
-            l1: l1::L1::new(config.l1.max_size.as_u64()),
+            l1: l1::L1::new(config.l1.max_size.as_u64(), config.threads()),
             flights: flight::Flights::default(),
             notes: notes::Notes::default(),
             hot_keys: heat::HotKeys::new(&config.hot_keys),

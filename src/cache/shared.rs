@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::ask::Purpose;
@@ -17,7 +16,7 @@ use super::notes::{FAILURE_MEMORY, Kind, Note};
 use super::resolve::backing_off;
 use super::{Ask, Engine, Search};
 use crate::model::time::{self, HOUR, Millis};
-use crate::model::{Audience, Envelope, Error, Stamp};
+use crate::model::{Audience, Envelope, Error, Stamp, packed};
 use crate::policy::coding::Coding;
 use crate::purge::Purged;
 use crate::store::{Acquired, Attempt, Commit, Lease, Mailbox, Redis, Stored};
@@ -42,10 +41,6 @@ struct Claim {
 }
 
 impl Claim {
-    fn encode(&self) -> Bytes {
-        postcard::to_stdvec(self).expect("a Vec accepts any bytes").into()
-    }
-
     fn note(&self, left: Millis, tick: u64, now: Millis) -> Option<Note> {
         self.note.map(|(kind, needs)| Note {
             kind,
@@ -86,7 +81,7 @@ impl Engine {
         while redis.is_online() && rejections < MAX_REJECTIONS {
             job.began = self.fleet.marks.now();
             job.flight.as_ref().inspect(|flight| flight.began.store(job.began.tick, Relaxed));
-            let claim = Claim { stamp: job.began.stamp, note: None }.encode();
+            let claim = packed(&Claim { stamp: job.began.stamp, note: None });
             let claim = Some(&claim[..]);
             let attempt =
                 Attempt { vary: heed_vary.then_some(&job.search.vary), seen, steal, claim };
@@ -259,7 +254,7 @@ impl Engine {
         let Conclusion::Stored { entry, room, .. } = conclusion else {
             let claim =
                 |note: Note| Claim { stamp: job.began.stamp, note: Some((note.kind, note.needs)) };
-            let note = note.map(|note| (claim(note).encode(), time::duration(FAILURE_MEMORY)));
+            let note = note.map(|note| (packed(&claim(note)), time::duration(FAILURE_MEMORY)));
             let displace = matches!(conclusion, Conclusion::Unshared { displaces: true, .. });
             let _ = redis.release(lease, note, displace).await;
             return;

@@ -41,27 +41,25 @@ impl Engine {
                 response.get(name).and_then(|value: &HeaderValue| value.to_str().ok())?;
             location::on_same_site(ask.authority(), ask.url(), reference)
         };
-        let (created, described) = (named(header::LOCATION), named(header::CONTENT_LOCATION));
-        let routes = self.routes();
         let typed = |url: &str| {
             Typed::parse(url)
                 .ok()
                 .map(|typed| Typed { authority: Some(ask.authority().into()), ..typed })
         };
-        let urls =
-            [Some(ask.url()), created.as_deref(), described.as_deref()].into_iter().flatten();
-        let mut targets: Vec<_> =
-            urls.filter_map(typed).flat_map(|url| routes.url_targets(&url)).collect();
+        let [created, described] =
+            [header::LOCATION, header::CONTENT_LOCATION].map(|name| typed(&named(name)?));
+        let (written, routes) = (typed(ask.url()), self.routes());
+        let urls = [&written, &created, &described].into_iter().flatten();
+        let mut targets: Vec<_> = urls.flat_map(|url| routes.url_targets(url)).collect();
         targets.extend(tags::invalidated(response).iter().map(|group| Target::tag(group)));
         targets.dedup();
         let events = targets.into_iter().map(|target| Event::Purge { target, soft }).collect();
 
         let succeeded =
             status.is_success() && !answer.not_found && answer.outcome.error().is_none();
-        let written = Some(ask.url()).filter(|_| ask.method != Method::DELETE);
-        let created = created.as_deref().filter(|_| status == StatusCode::CREATED);
-        let existing =
-            [written, created].into_iter().flatten().filter(|_| succeeded).filter_map(typed);
+        let written = written.filter(|_| ask.method != Method::DELETE);
+        let created = created.filter(|_| status == StatusCode::CREATED);
+        let existing = [written, created].into_iter().flatten().filter(|_| succeeded);
         (events, existing.flat_map(|url| routes.guarded_ids(&url)).collect())
     }
 

@@ -7,6 +7,8 @@ use std::cell::RefCell;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, StatusCode};
 use serde::{Deserialize, Serialize};
+// A plain slice would be written one byte at a time.
+use serde_bytes::Bytes as Raw;
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::time::Millis;
@@ -95,12 +97,12 @@ pub struct Envelope {
 
 #[derive(Serialize, Deserialize)]
 struct Wire<'a> {
-    key: &'a [u8],
+    key: &'a Raw,
     vary: &'a str,
     variant: u128,
     status: u16,
-    headers: Vec<(&'a str, &'a [u8])>,
-    tags: Vec<&'a [u8]>,
+    headers: Vec<(&'a str, &'a Raw)>,
+    tags: Vec<&'a Raw>,
     terms: Terms,
     recodable: bool,
     took: Millis,
@@ -146,12 +148,16 @@ impl Envelope {
             .filter(|packed| packed.len() < self.body.len());
         let body = packed.as_deref().unwrap_or(&self.body);
         let wire = Wire {
-            key: &self.key,
+            key: Raw::new(&self.key),
             vary: &self.vary.to_text(),
             variant: self.variant.0,
             status: self.status.as_u16(),
-            headers: self.headers.iter().map(|(n, v)| (n.as_str(), v.as_bytes())).collect(),
-            tags: self.tags.iter().map(|tag| &tag[..]).collect(),
+            headers: self
+                .headers
+                .iter()
+                .map(|(n, v)| (n.as_str(), Raw::new(v.as_bytes())))
+                .collect(),
+            tags: self.tags.iter().map(|tag| Raw::new(tag)).collect(),
             terms: self.terms,
             recodable: self.recodable,
             took: self.took,
@@ -185,7 +191,8 @@ impl Envelope {
                 .into(),
             None => Bytes::copy_from_slice(body),
         };
-        let named = wire.headers.iter().map(|&(name, value)| Some((name.parse().ok()?, value)));
+        let named =
+            wire.headers.iter().map(|&(name, value)| Some((name.parse().ok()?, &value[..])));
         let named: Vec<(HeaderName, &[u8])> = named.collect::<Option<_>>()?;
         let (key, headers) = Self::own_head(wire.key, named.iter().cloned())?;
         Some(Self {

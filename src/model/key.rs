@@ -88,9 +88,17 @@ fn prefixed_text(bytes: &[u8]) -> Option<(&str, &[u8])> {
 
 /// Far quicker than formatting it.
 pub fn hex(number: u128) -> [u8; 32] {
+    const PAIRS: [[u8; 2]; 256] = {
+        let (digits, mut pairs, mut byte) = (b"0123456789abcdef", [[0; 2]; 256], 0);
+        while byte < 256 {
+            pairs[byte] = [digits[byte >> 4], digits[byte & 15]];
+            byte += 1;
+        }
+        pairs
+    };
     let mut digits = [0; 32];
     for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(number.to_be_bytes()) {
-        *pair = [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]);
+        *pair = PAIRS[usize::from(byte)];
     }
     digits
 }
@@ -150,6 +158,11 @@ mod tests {
             let parts = key.parts();
             prop_assert_eq!((parts.site, parts.url), (site.as_str(), url.as_str()));
             prop_assert_eq!(parts.caller, caller.as_ref().map_or(&[][..], |c| c));
+        }
+
+        #[test]
+        fn hex_is_what_formatting_gives(number: u128) {
+            prop_assert_eq!(hex(number).to_vec(), format!("{number:032x}").into_bytes());
         }
     }
 

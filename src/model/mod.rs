@@ -21,3 +21,8 @@ pub use sightings::Sightings;
 
 /// What the gateway sends to a client.
 pub type Response = http::Response<Body>;
+
+/// A small value in the form that nodes exchange.
+pub fn packed(value: &impl serde::Serialize) -> Vec<u8> {
+    postcard::to_extend(value, Vec::with_capacity(64)).expect("a Vec accepts any bytes")
+}

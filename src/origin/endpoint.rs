@@ -1,6 +1,7 @@
 //! One route's way to its origin: the breaker, the limits, one retry, and a verdict on the reply.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use http::response::Parts;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
@@ -151,17 +152,18 @@ impl Endpoint {
 
     async fn try_once(&self, call: &Call<'_>, permit: Permit) -> Result<Reply, Error> {
         let origin = &*self.origin;
-        let sent = time::now();
+        let started = Instant::now();
+        let sent = time::at(started);
         let member = origin.members.choose(sent);
         let urls = &origin.settings.url;
         let mapping = Mapping { members: (&urls[member], urls), strip_prefix: &self.strip_prefix };
-        let url = mapping.at_origin(call.url);
+        let url = mapping.at_origin(call.url, origin.blanks[member].clone());
         let mut headers = (call.headers)();
         headers.entry(header::HOST).or_insert_with(|| origin.hosts[member].clone());
         let request = origin.request(call.method.clone(), url, headers);
         let (client, seat) = origin.pools.choose(sent);
         let mut permit = permit.with(seat);
-        let response = origin.exchange(client, request, call.upload.as_ref()).await;
+        let response = origin.exchange(client, request, call.upload.as_ref(), started.into()).await;
         let arrived = time::now();
         let answered = !response.as_ref().is_err_and(Error::is_origin_failure);
         if let (true, Err(error @ Error::OriginUnreachable)) =

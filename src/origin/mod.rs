@@ -1,5 +1,6 @@
 //! Calling origins. Every call, for whatever purpose, passes the same limits here.
 
+mod aliases;
 mod body;
 mod breaker;
 mod buffers;

@@ -15,6 +15,7 @@ use reqwest::Client;
 use thread_local::ThreadLocal;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::aliases::Aliases;
 use crate::config;
 use crate::model::time::{LONG_AGO, Millis};
 
@@ -50,6 +51,7 @@ impl Pools {
                 .tls_backend_preconfigured(tls.clone())
                 .http1_only()
                 .no_proxy()
+                .dns_resolver(Aliases::new(&settings.url))
                 .redirect(reqwest::redirect::Policy::none())
                 .retry(reqwest::retry::never())
                 .connect_timeout(settings.connect_timeout)

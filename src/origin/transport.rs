@@ -9,6 +9,7 @@ use metrics::{Counter, Histogram};
 use tokio::time::{Instant, timeout_at};
 use url::{Position, Url};
 
+use super::aliases::Aliases;
 use super::limits::Limits;
 use super::members::Members;
 use super::pools::Pools;
@@ -27,7 +28,8 @@ pub struct Origin {
     pub(super) limits: Arc<Limits>,
     pub(super) members: Members,
     pub(super) pools: Pools,
-    /// Each member's `Host`, which hyper would work out again for every call.
+    pub(super) blanks: Vec<Url>,
+    /// Each member's `Host`.
     pub(super) hosts: Vec<HeaderValue>,
     set_headers: Vec<(HeaderName, HeaderValue)>,
     /// The URLs that have answered with success.
@@ -62,6 +64,7 @@ impl Origin {
             limits: Arc::new(Limits::new(name, settings, store)),
             members: Members::new(settings.url.len()),
             pools,
+            blanks: Aliases::new(&settings.url).blanks(),
             hosts: hosts.collect::<Result<_, _>>().map_err(|error| ConfigError::at(&key, error))?,
             set_headers: set_headers.collect(),
             known: Sightings::new(REMEMBERED_URLS),
@@ -110,13 +113,14 @@ impl Origin {
         request
     }
 
-    /// Sends a request and waits for its response's head. reqwest's errors stop here, since they
-    /// print the URL's query.
+    /// Sends a request and waits for its response's head, which is timed from `sent`. reqwest's
+    /// errors stop here, since they print the URL's query.
     pub(super) async fn exchange(
         &self,
         client: &reqwest::Client,
         mut request: reqwest::Request,
         upload: Option<&Upload>,
+        sent: Instant,
     ) -> Result<http::Response<reqwest::Body>, Error> {
         if let Some(upload) = upload {
             if upload.size_hint().exact().is_none() {
@@ -130,7 +134,7 @@ impl Origin {
             // A length with no body behind it would have the origin read on into the next request.
             *length = HeaderValue::from_static("0");
         }
-        let (sent, timeout) = (Instant::now(), self.settings.timeout);
+        let timeout = self.settings.timeout;
         let mut pending = std::pin::pin!(client.execute(request));
         let mut check = sent + upload.map_or(timeout, |upload| upload.check_every(timeout));
         let result = loop {
@@ -170,7 +174,7 @@ impl Origin {
         }
         let (client, seat) = self.pools.choose(time::now());
         let permit = permit.map(|permit| permit.with(seat));
-        let response = self.exchange(client, request, None).await?;
+        let response = self.exchange(client, request, None, Instant::now()).await?;
         match response.status().as_u16() {
             200 => Ok(OriginBody::new(response.into_body(), permit, self.settings.timeout)),
             status => Err(Error::OriginFailed { status }),

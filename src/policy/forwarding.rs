@@ -7,6 +7,7 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::{directives, fields};
+use crate::model::Recent;
 
 pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -159,26 +160,19 @@ fn earlier_hops(request: &HeaderMap) -> Vec<&[u8]> {
 
 /// `X-Forwarded-For` for the next hop.
 pub fn forwarded_for(request: &HeaderMap, peer: IpAddr) -> Option<HeaderValue> {
-    let mut hops = SmallVec::<[u8; 64]>::new();
-    for hop in earlier_hops(request) {
-        hops.extend_from_slice(hop);
-        hops.extend_from_slice(b", ");
-    }
-    match peer {
+    thread_local!(static PEERS: Recent = const { Recent::new() });
+    let own = || HeaderValue::try_from(peer.to_string()).expect("an address is valid in a header");
+    let own = match peer {
         // Formatting an address takes longer than all the rest of this.
-        IpAddr::V4(peer) => {
-            for octet in peer.octets() {
-                itoa::Buffer::new()
-                    .format(octet)
-                    .bytes()
-                    .chain([b'.'])
-                    .for_each(|byte| hops.push(byte));
-            }
-            hops.pop();
-        }
-        IpAddr::V6(peer) => hops.extend_from_slice(peer.to_string().as_bytes()),
+        IpAddr::V4(peer) => PEERS.with(|peers| peers.get(peer.to_bits().into(), own)),
+        IpAddr::V6(_) => own(),
+    };
+    if !request.keys().any(|name| name == X_FORWARDED_FOR || name == header::FORWARDED) {
+        return Some(own);
     }
-    HeaderValue::from_bytes(&hops).ok()
+    let mut hops = earlier_hops(request);
+    hops.push(own.as_bytes());
+    HeaderValue::try_from(hops.join(&b", "[..])).ok()
 }
 
 /// The last address before the trusted proxies: everything earlier is the client's own claim.

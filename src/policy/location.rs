@@ -17,13 +17,11 @@ fn base_path(member: &Url) -> &str {
 }
 
 impl Mapping<'_> {
-    /// The address at the origin of a normal path and query.
-    pub fn at_origin(&self, url: &str) -> Url {
+    /// Gives `address` the origin's form of a normal path and query.
+    pub fn at_origin(&self, url: &str, mut address: Url) -> Url {
         let rest = strip_segments(url, self.strip_prefix).unwrap_or(url);
         let (path, query) =
             rest.split_once('?').map_or((rest, None), |(path, query)| (path, Some(query)));
-        // Quicker than parsing the whole, which would check the host's name every time.
-        let mut address = self.members.0.clone();
         match base_path(self.members.0) {
             "" => address.set_path(path),
             base => address.set_path(&[base, path].concat()),
@@ -95,8 +93,11 @@ mod tests {
 
     #[test]
     fn the_prefix_gives_way_to_the_origins_own_path() {
-        let at =
-            |origin, url| with_mapping(origin, "/v1", |mapping| mapping.at_origin(url).to_string());
+        let at = |origin, url| {
+            with_mapping(origin, "/v1", |mapping| {
+                mapping.at_origin(url, mapping.members.0.clone()).to_string()
+            })
+        };
         assert_eq!(at("http://o:9", "/v1/a?b"), "http://o:9/a?b");
         assert_eq!(at("http://o:9", "/v1?b"), "http://o:9/?b");
         assert_eq!(at("http://o/api/", "/v1/a"), "http://o/api/a");

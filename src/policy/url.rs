@@ -227,7 +227,7 @@ mod tests {
             prop_assert_eq!(normal_path(&path), path.as_str());
             let ours = QueryRules::default().url(&path, Some(&query));
             let members = [::url::Url::parse("http://origin").unwrap()];
-            let parsed = crate::policy::location::Mapping { members: (&members[0], &members), strip_prefix: "" }.at_origin(&ours);
+            let parsed = crate::policy::location::Mapping { members: (&members[0], &members), strip_prefix: "" }.at_origin(&ours, members[0].clone());
             prop_assert_eq!(&parsed[::url::Position::BeforePath..], ours);
         }
     }

@@ -1,9 +1,9 @@
 //! Sending events to every node, and waiting until each has applied them.
 
-use std::collections::HashSet;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use foldhash::HashSet;
+use futures_util::future::try_join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Fleet, Node};
@@ -117,7 +117,7 @@ impl Fleet {
         deadline: Instant,
     ) -> Receipt {
         let nodes = self.nodes();
-        let mut applied = HashSet::new();
+        let mut applied = HashSet::default();
         let awaited =
             |node: &Node, applied: &HashSet<u64>| node.live && !applied.contains(&node.id);
         while nodes.iter().any(|node| awaited(node, &applied)) {
@@ -141,12 +141,16 @@ impl Fleet {
 }
 
 pub(super) async fn end_generations(redis: &Redis, events: &[Event]) -> Result<(), StoreError> {
-    let slots: HashSet<_> = (events.iter())
+    let mut slots: Vec<_> = (events.iter())
         .filter_map(|event| match *event {
             Event::Purge { target: Target::Url { slot, .. }, soft } => Some((slot, soft)),
             _ => None,
         })
         .collect();
-    let calls = stream::iter(slots).map(|(slot, soft)| redis.end_generation(slot, soft));
-    calls.buffer_unordered(GENERATIONS_AT_ONCE).try_collect().await
+    slots.sort_unstable();
+    slots.dedup();
+    for slots in slots.chunks(GENERATIONS_AT_ONCE) {
+        try_join_all(slots.iter().map(|&(slot, soft)| redis.end_generation(slot, soft))).await?;
+    }
+    Ok(())
 }

@@ -1,8 +1,9 @@
 //! Following the log: the heartbeat, applying records, and recovering from whatever Redis lost.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use tokio::time::timeout;
 
 use super::announce::{MAX_EVENTS, end_generations};
@@ -134,7 +135,7 @@ impl Fleet {
 
     fn apply(&self, redis: &Redis, state: &mut State, records: Vec<Record>) {
         let now = time::now();
-        let mut links_by_sender = HashMap::<u64, Vec<u64>>::new();
+        let mut links_by_sender = HashMap::<u64, Vec<u64>>::default();
         for record in records {
             self.marks.apply(record.cursor.stamp, &record.events);
             self.tell_observer(&record.events);

@@ -5,11 +5,13 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::task::{Context, Poll, ready};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::task::AtomicWaker;
 use http_body::{Frame, SizeHint};
 
 use crate::config::Limits;
@@ -35,6 +37,34 @@ pub struct Activity {
     frames: AtomicU32,
     /// Streamed bodies whose last frame the connection has not come back from.
     held_back: AtomicU32,
+    /// The alarm is waiting, and has not been woken since it was last polled.
+    alarm_sleeps: AtomicBool,
+    task: AtomicWaker,
+}
+
+impl Activity {
+    /// Polls the watchdog's `alarm` only when that has been woken, and not at every request.
+    pub fn poll_alarm<F: Future>(
+        self: &Arc<Self>,
+        alarm: Pin<&mut F>,
+        cx: &Context<'_>,
+    ) -> Poll<F::Output> {
+        if self.alarm_sleeps.load(SeqCst) {
+            return Poll::Pending;
+        }
+        self.task.register(cx.waker());
+        self.alarm_sleeps.store(true, SeqCst);
+        let rung = ready!(alarm.poll(&mut Context::from_waker(&Waker::from(self.clone()))));
+        self.alarm_sleeps.store(false, SeqCst);
+        Poll::Ready(rung)
+    }
+}
+
+impl Wake for Activity {
+    fn wake(self: Arc<Self>) {
+        self.alarm_sleeps.store(false, SeqCst);
+        self.task.wake();
+    }
 }
 
 /// Cheaper than an atomic addition. The watchdog only asks whether a count has changed.

@@ -9,9 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use http::{HeaderValue, Request, StatusCode, header};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
@@ -131,33 +130,29 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
     let mut watchdog = Watchdog::new(&limits);
     // A token of its own, since waiting on the shared one would take a shared lock.
     let drain = listener.drain.child_token();
-    let (mut is_draining, mut is_closing) = (false, false);
+    let mut is_closing = false;
     loop {
-        let alarm = async {
-            let mut pause = watchdog.tick;
-            if !is_draining {
+        let mut pause = watchdog.tick;
+        let mut alarm = pin!(async {
+            if !activity.draining.load(Relaxed) {
                 if drain.run_until_cancelled(sleep(pause)).await.is_some() {
-                    return false;
+                    return;
                 }
                 activity.draining.store(true, Relaxed);
                 pause = if activity.is_http2.load(Relaxed) { Duration::ZERO } else { DRAIN_GRACE };
             }
             sleep(pause).await;
-            true
-        };
-        // In a set of its own, the alarm is polled only when it rings and not at every request.
-        let mut alarm = FuturesUnordered::from_iter([alarm]);
-        let turn = poll_fn(|cx| {
-            bump(&activity.turns);
-            connection.as_mut().poll(cx)
         });
-        let rung = tokio::select! {
-            biased;
-            _ = turn => return,
-            rung = alarm.next() => rung,
-        };
-        drop(alarm);
-        is_draining = rung == Some(true);
+        let has_ended = poll_fn(|cx| {
+            bump(&activity.turns);
+            match connection.as_mut().poll(cx) {
+                Poll::Ready(_) => Poll::Ready(true),
+                Poll::Pending => activity.poll_alarm(alarm.as_mut(), cx).map(|()| false),
+            }
+        });
+        if has_ended.await {
+            return;
+        }
         let lapse = watchdog.inspect(&activity, is_closing);
         match lapse {
             Some(Lapse::SlowReader) => return listener.slow_readers.increment(1),
@@ -168,8 +163,8 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
             }
             Some(Lapse::Idle) | None => {}
         }
-        if (is_draining || lapse == Some(Lapse::Idle)) && !std::mem::replace(&mut is_closing, true)
-        {
+        let should_close = activity.draining.load(Relaxed) || lapse == Some(Lapse::Idle);
+        if should_close && !std::mem::replace(&mut is_closing, true) {
             connection.as_mut().graceful_shutdown();
         }
     }

@@ -162,8 +162,7 @@ impl Handler for Arc<Gateway> {
             .as_ref()
             .map(|observers| observers.begin(client(&parts.headers), &mut parts));
 
-        let host = parts.headers.get(header::HOST).cloned();
-        let asked = checked.and_then(|()| {
+        let asked = checked.and_then(|host| {
             front.routes.ask(Head {
                 authority: &authority(&parts.uri, host.as_ref(), parts.version)?,
                 method: parts.method,

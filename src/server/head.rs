@@ -9,13 +9,14 @@ use crate::config::Limits;
 use crate::model::Error;
 use crate::policy::{forwarding, routing};
 
-pub fn check(request: &Parts, limits: &Limits) -> Result<(), Error> {
+/// Gives the request's `Host`.
+pub fn check(request: &Parts, limits: &Limits) -> Result<Option<HeaderValue>, Error> {
     let (max_url, max_head) = (limits.max_url.as_u64() as usize, limits.max_head.as_u64() as usize);
     let target = request.uri.path_and_query().map_or("", |target| target.as_str());
-    let (mut size, mut hosts, mut has_via) = (0, 0, false);
+    let (mut size, mut host, mut has_two_hosts, mut has_via) = (0, None, false, false);
     for (name, value) in &request.headers {
         size += name.as_str().len() + value.len() + ": \r\n".len();
-        hosts += usize::from(name == header::HOST);
+        has_two_hosts |= name == header::HOST && host.replace(value).is_some();
         has_via |= name == header::VIA;
     }
     if target.len() > max_url {
@@ -24,12 +25,12 @@ pub fn check(request: &Parts, limits: &Limits) -> Result<(), Error> {
         Err(Error::HeadTooLarge { limit: max_head })
     } else if request.method == Method::CONNECT || !request.uri.path().starts_with('/') {
         Err(Error::BadTarget)
-    } else if hosts > 1 {
+    } else if has_two_hosts {
         Err(Error::BadHost)
     } else if has_via && forwarding::has_looped(&request.headers) {
         Err(Error::Loop)
     } else {
-        Ok(())
+        Ok(host.cloned())
     }
 }
 

@@ -11,7 +11,7 @@ use super::script::{self, Argument, Arguments, Id, args};
 use super::signals::Signal;
 use super::{Redis, StoreError, random};
 use crate::model::time::{self, Millis};
-use crate::model::{Variant, Vary, hex};
+use crate::model::{Variant, Vary, hex, packed};
 
 /// Where one variant of one key lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -97,13 +97,14 @@ impl Redis {
     fn keys_at(&self, address: Address) -> [Bytes; 3] {
         let namespace = self.settings.namespace.as_bytes();
         let mut buffer = Vec::with_capacity(3 * (namespace.len() + 54));
+        let slot = hex(address.slot.into());
         let ends = [(b'g', None), (b'e', Some(address.digest)), (b'l', Some(address.name()))].map(
             |(kind, name)| {
                 buffer.extend_from_slice(namespace);
                 buffer.extend_from_slice(b":{");
-                buffer.extend_from_slice(&hex(address.slot.into())[16..]);
+                buffer.extend_from_slice(&slot[16..]);
                 buffer.extend_from_slice(&[b'}', b':', kind]);
-                buffer.extend(name.map(hex).iter().flatten());
+                name.inspect(|&name| buffer.extend_from_slice(&hex(name)));
                 buffer.len()
             },
         );
@@ -162,11 +163,11 @@ impl Redis {
 
     /// `room` is for the arguments that will follow.
     fn wake_arguments(&self, lease: &Lease, room: usize) -> Arguments {
-        let wake = Signal::LeaseEnded(lease.address.lease_id()).encode();
+        let wake = packed(&Signal::LeaseEnded(lease.address.lease_id()));
         Arguments::with_capacity(256 + room)
             .with(Id(lease.token))
             .with(&self.signals.fleet_channel)
-            .with(&wake)
+            .with(wake)
     }
 
     pub async fn commit(&self, lease: &Lease, commit: Commit<'_>) -> Result<(), StoreError> {
@@ -185,12 +186,12 @@ impl Redis {
     pub async fn release(
         &self,
         lease: &Lease,
-        note: Option<(Bytes, Duration)>,
+        note: Option<(Vec<u8>, Duration)>,
         displace: bool,
     ) -> Result<(), StoreError> {
         let (note, kept) = note.unwrap_or_default();
         let arguments = self.wake_arguments(lease, 0).with(args![
-            &note,
+            note,
             time::millis(kept),
             lease.address.variant,
             displace

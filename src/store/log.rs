@@ -1,13 +1,11 @@
 //! The fleet's ordered log and its list of members.
 
-use bytes::Bytes;
-
 use super::redis::Patience::Patient;
 use super::script::{self, Id, Reply, args};
 use super::signals::Signal;
 use super::{Redis, SCHEMA, StoreError, random};
 use crate::model::time::Millis;
-use crate::model::{Event, Stamp, Target};
+use crate::model::{Event, Stamp, Target, packed};
 
 const FORMAT: u8 = 1;
 /// About how many events the log holds. A node that falls further behind empties its L1.
@@ -51,7 +49,7 @@ fn header(epoch: u64, link: u64, sender: u64) -> Vec<u8> {
 }
 
 fn encode_events(events: &[Event]) -> Vec<u8> {
-    postcard::to_extend(events, vec![FORMAT]).expect("a Vec accepts any bytes")
+    packed(&(FORMAT, events))
 }
 
 /// A record that cannot be read may have purged anything.
@@ -65,37 +63,31 @@ fn decode_events(bytes: &[u8]) -> Vec<Event> {
         .unwrap_or(vec![Event::Purge { target: Target::everything(), soft: false }, Event::Changed])
 }
 
-fn read_members(reply: &mut Reply, now: Millis) -> Result<Vec<Member>, StoreError> {
-    let (mut listed, mut members) = (reply.list()?, Vec::new());
-    while !listed.is_empty() {
-        let (id, seen) = (listed.id()?, listed.number()?);
-        members.push(Member { id, silent_for: (seen > 0).then_some((now - seen).max(0)) });
-    }
-    Ok(members)
+/// `COUNT` numbers from the start of `bytes`, and the rest.
+fn numbers<const COUNT: usize>(bytes: &[u8]) -> Result<([u64; COUNT], &[u8]), StoreError> {
+    let first: &[[u8; 8]; COUNT] = bytes.as_chunks().0.first_chunk().ok_or(StoreError::Garbled)?;
+    Ok((first.map(u64::from_be_bytes), &bytes[8 * COUNT..]))
 }
 
-fn read_record(mut fields: Reply) -> Result<Record, StoreError> {
-    let position = fields.number()? as u64;
-    let header = fields.bytes()?;
-    let (&[epoch, link, sender], []) = header.as_chunks() else { return Err(StoreError::Garbled) };
-    let [epoch, link, sender] = [epoch, link, sender].map(u64::from_be_bytes);
-    Ok(Record {
-        cursor: Cursor { stamp: Stamp { epoch, position }, link },
-        sender,
-        wide_before: fields.number()? as u64,
-        events: decode_events(&fields.bytes()?),
-    })
+fn read_members(reply: &mut Reply, now: Millis) -> Result<Vec<Member>, StoreError> {
+    let member = |bytes| {
+        let ([id, seen], _) = numbers(bytes)?;
+        let seen = seen as Millis;
+        Ok(Member { id, silent_for: (seen > 0).then(|| (now - seen).max(0)) })
+    };
+    reply.bytes()?.chunks(16).map(member).collect()
+}
+
+fn read_record(bytes: &[u8]) -> Result<Record, StoreError> {
+    let ([position, wide_before, epoch, link, sender], events) = numbers(bytes)?;
+    let cursor = Cursor { stamp: Stamp { epoch, position }, link };
+    Ok(Record { cursor, sender, wide_before, events: decode_events(events) })
 }
 
 impl Redis {
-    pub(super) fn fleet_key(&self, name: &str) -> Bytes {
-        self.key("fleet", name)
-    }
-
     /// Sends this node's heartbeat, and reads on from `cursor`. Silent members are listed for
     /// `remembered` milliseconds.
     pub async fn follow(&self, cursor: Cursor, remembered: Millis) -> Result<Followed, StoreError> {
-        let keys = ["log", "nodes", "schema"].map(|name| self.fleet_key(name));
         let call = || {
             let arguments = args![
                 SCHEMA,
@@ -107,7 +99,7 @@ impl Redis {
                 remembered,
                 RECORDS_PER_READ,
             ];
-            self.run(&script::FOLLOW, &keys, arguments, Patient)
+            self.run(&script::FOLLOW, &self.fleet_keys, arguments, Patient)
         };
         let mut reply = call().await?;
         if reply.number()? != SCHEMA {
@@ -120,7 +112,7 @@ impl Redis {
         let (continues, head) = (reply.flag()?, reply.number()? as u64);
         let (mut listed, mut records) = (reply.list()?, Vec::new());
         while !listed.is_empty() {
-            records.push(read_record(listed.list()?)?);
+            records.push(read_record(&listed.bytes()?)?);
         }
         Ok(Followed { redis_time, members, continues, head, records })
     }
@@ -142,11 +134,11 @@ impl Redis {
             events.iter().any(is_wide),
             KEPT_EVENTS,
             &self.signals.fleet_channel,
-            &Signal::LogGrew.encode(),
+            packed(&Signal::LogGrew),
         ];
-        let keys = ["log", "nodes"].map(|name| self.fleet_key(name));
-        let mut reply = self.run(&script::APPEND, &keys, arguments, Patient).await?;
-        if !reply.flag()? {
+        let mut reply =
+            self.run(&script::APPEND, &self.fleet_keys[..2], arguments, Patient).await?;
+        if reply.is_empty() {
             return Ok(None);
         }
         let now = reply.number()?;
@@ -154,8 +146,8 @@ impl Redis {
     }
 
     pub async fn leave(&self) -> Result<(), StoreError> {
-        let keys = [self.fleet_key("nodes")];
-        self.run(&script::LEAVE, &keys, args![Id(self.signals.node)], Patient).await.map(drop)
+        let keys = &self.fleet_keys[1..2];
+        self.run(&script::LEAVE, keys, args![Id(self.signals.node)], Patient).await.map(drop)
     }
 }
 

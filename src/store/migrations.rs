@@ -33,8 +33,8 @@ impl Redis {
     pub async fn migrate(&self) -> Result<usize, StoreError> {
         let mut applied = 0;
         for (number, script) in (1i64..).zip(&*SCRIPTS) {
-            let keys = [self.fleet_key("schema")];
-            let found = self.run(script, &keys, args![number], Patient).await?.number()?;
+            let keys = &self.fleet_keys[2..];
+            let found = self.run(script, keys, args![number], Patient).await?.number()?;
             if found > SCHEMA {
                 return Err(StoreError::NewerSchema { found });
             }

@@ -1,5 +1,6 @@
 //! Redis as the rest of the store uses it: its keys, its state and running a script.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -45,8 +46,15 @@ pub struct Redis {
     pub(super) server: fred::types::config::Config,
     pub(super) pipe: Arc<Pipe>,
     pub(super) signals: Signals,
+    /// Of the log, the members and the schema's version.
+    pub(super) fleet_keys: [Bytes; 3],
     /// Rises whenever the server at the other end may have changed.
     pub(super) incarnation: AtomicU64,
+}
+
+/// Keys that share a `slot` can be used together, even in a Cluster.
+fn key(settings: &config::Redis, slot: impl Display, name: impl Display) -> Bytes {
+    format!("{}:{{{slot}}}:{name}", settings.namespace).into()
 }
 
 impl Redis {
@@ -59,6 +67,7 @@ impl Redis {
         Ok(Self {
             settings: settings.clone(),
             signals: Signals::new(&settings.namespace, server.database.unwrap_or(0), node),
+            fleet_keys: ["log", "nodes", "schema"].map(|name| key(settings, "fleet", name)),
             server,
             pipe: Arc::new(Pipe::new(metrics)),
             incarnation: AtomicU64::new(0),
@@ -93,9 +102,8 @@ impl Redis {
         self.pipe.set_online(online);
     }
 
-    /// Keys that share a `slot` can be used together, even in a Cluster.
-    pub(super) fn key(&self, slot: impl std::fmt::Display, name: impl std::fmt::Display) -> Bytes {
-        format!("{}:{{{slot}}}:{name}", self.settings.namespace).into()
+    pub(super) fn key(&self, slot: impl Display, name: impl Display) -> Bytes {
+        key(&self.settings, slot, name)
     }
 
     pub(super) fn run(

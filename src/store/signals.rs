@@ -1,9 +1,9 @@
 //! What nodes push to each other through Redis's channels. Any signal may be lost.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use fred::prelude::PubsubInterface;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -11,6 +11,7 @@ use tokio::sync::{Notify, mpsc, watch};
 
 use super::Redis;
 use super::rates::Tallies;
+use crate::model::packed;
 
 /// Read by other releases during an upgrade: add variants only at the end.
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,10 +33,6 @@ pub(super) enum Signal {
 }
 
 impl Signal {
-    pub fn encode(&self) -> Bytes {
-        postcard::to_stdvec(self).expect("a Vec accepts any bytes").into()
-    }
-
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         postcard::from_bytes(bytes).ok()
     }
@@ -165,7 +162,7 @@ impl Redis {
     /// Sends to one node or to all, without waiting.
     pub(super) fn signal(&self, node: Option<u64>, signal: &Signal) {
         let Some(client) = self.pipe.client.load_full() else { return };
-        let (channel, message) = (self.signals.channel(node), signal.encode());
+        let (channel, message) = (self.signals.channel(node), Bytes::from(packed(signal)));
         tokio::spawn(async move { client.publish::<(), _, _>(channel, message).await });
     }
 }

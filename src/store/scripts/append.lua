@@ -5,7 +5,7 @@ local header, known_position, events, count, is_wide, kept, channel, nudge = unp
 
 local head = log_head(log_key)
 if not head or head.epoch ~= header:sub(1, 8) or head.position < tonumber(known_position) then
-  return { 0 }
+  return {}
 end
 
 -- A removal, even of nothing, lets the writes after it through a full Redis.
@@ -16,5 +16,8 @@ redis.call(
   'h', header, 'b', digits(head.wide), 'w', digits(is_wide == '1' and position or head.wide),
   'e', events
 )
-redis.call('PUBLISH', channel, nudge)
-return { 1, now_ms(), redis.call('ZRANGE', nodes_key, 0, -1, 'WITHSCORES') }
+if not batch.members then
+  redis.call('PUBLISH', channel, nudge)
+  batch.members = members_at(nodes_key)
+end
+return { now_ms(), batch.members }

@@ -34,10 +34,10 @@ if not continues or head.position > position then
   local start, size = continues and digits(position + 1) or '-', 0
   for _, entry in ipairs(redis.call('XRANGE', log_key, start, '+', 'COUNT', count)) do
     local record = record_of(entry)
-    records[#records + 1] = { record.position, record.header, record.wide_before, record.events }
+    local fixed = struct.pack('>i8i8c24', record.position, record.wide_before, record.header)
+    records[#records + 1] = fixed .. record.events
     size = size + #record.events
     if size > 1048576 then break end
   end
 end
-local members = redis.call('ZRANGE', nodes_key, 0, -1, 'WITHSCORES')
-return { stored_schema, now, members, continues and 1 or 0, head.position, records }
+return { stored_schema, now, members_at(nodes_key), continues and 1 or 0, head.position, records }

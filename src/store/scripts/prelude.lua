@@ -44,3 +44,15 @@ end
 local function log_head(key)
   return record_of((heal('XREVRANGE', key, '+', '-', 'COUNT', 1) or {})[1])
 end
+
+-- Each member's id and heartbeat, 8 bytes each. A node reads one string far quicker than a list.
+local function members_at(key)
+  local listed, members = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES'), {}
+  for at = 1, #listed, 2 do
+    members[#members + 1] = struct.pack('>c8i8', listed[at], tonumber(listed[at + 1]))
+  end
+  return table.concat(members)
+end
+
+-- What the calls of one batch have in common.
+local batch = {}

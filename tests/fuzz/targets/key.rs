@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     assert_eq!(normal_path(&typed.path), typed.path);
     let rules = QueryRules { ignored: Patterns::new(vec!["u*".into()]), sort: true };
     let url = rules.url(&typed.path, typed.query.as_deref());
-    let sent = mapping.at_origin(&url);
+    let sent = mapping.at_origin(&url, members[0].clone());
     assert_eq!(&sent.as_str()["http://origin/base".len()..], levee::policy::url::strip_segments(&url, "/v1").unwrap_or(&url));
     let site = typed.authority.unwrap_or_default();
     let key = Key::new(1, &site, &[&url], None);
