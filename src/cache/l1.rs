@@ -233,7 +233,10 @@ impl L1 {
                 .filter(|entry| !is_wanted(entry))
                 .for_each(|entry| self.remove(entry));
         }
-        self.shortcuts.end_era();
+    }
+
+    pub fn age(&self, span: std::time::Duration) {
+        self.shortcuts.age(span);
     }
 
     /// An idle cache frees nothing, and counts nothing, until this is called.

@@ -2,17 +2,19 @@
 //!
 //! A read of moka follows several pointers, and writes to a log that all threads share. It needs
 //! that log only to choose what to evict, so it is enough for it to hear of a key once in an *era*.
-//! An era ends when a small share of L1 has been replaced, and all shortcuts go with it. That also
-//! bounds the evicted entries which they keep alive.
+//! An era ends when a small share of L1 has been replaced, or after a minute, and all shortcuts go
+//! with it. That also bounds the evicted entries which they keep alive.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Duration;
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 
 const ERAS_PER_TURNOVER: u64 = 64;
+const LONGEST_ERA: Duration = Duration::from_mins(1);
 /// Tables stay within 2% of L1, however many threads there are.
 const BYTES_PER_SHORTCUT: u64 = 4096;
 /// A larger table would take too long to grow.
@@ -72,7 +74,14 @@ impl<T: Clone + Send + 'static> Shortcuts<T> {
         }
     }
 
-    pub fn end_era(&self) {
+    /// Lets `span` pass, so that moka hears which keys are in use even while none is replaced.
+    pub fn age(&self, span: Duration) {
+        self.count_replaced(
+            (self.era_bytes as f64 * span.div_duration_f64(LONGEST_ERA)).ceil() as u64
+        );
+    }
+
+    fn end_era(&self) {
         self.replaced.store(0, Relaxed);
         for table in &self.tables {
             let ended = std::mem::take(&mut *table.lock());
@@ -118,6 +127,16 @@ mod tests {
         assert_eq!(Arc::strong_count(&entry), 2);
         shortcuts.count_replaced(1);
         assert_eq!(Arc::strong_count(&entry), 1);
+    }
+
+    #[test]
+    fn an_era_ends_in_time_though_nothing_is_replaced() {
+        let shortcuts = Shortcuts::new(SIZE, 1);
+        shortcuts.get(7, || Some("first"));
+        shortcuts.age(LONGEST_ERA / 2);
+        assert_eq!(shortcuts.get(7, || Some("second")), Some("first"));
+        shortcuts.age(LONGEST_ERA);
+        assert_eq!(shortcuts.get(7, || Some("second")), Some("second"));
     }
 
     #[test]

@@ -34,6 +34,7 @@ impl Engine {
             sleep(TICK).await;
             let now = time::now();
             self.l1.take_room_back(self.buffers.footprint());
+            self.l1.age(TICK);
             self.notes.prune(now);
             self.hot_keys.release_cooled(now);
             self.metrics.upkeep();
