@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from statistics import median
 
-from load import Client, Load, Response, finish_wrk, start_wrk, table
+from load import Client, Load, Response, start, table
 from servers import Lab, Server, fetch
 
 NODES = 3
@@ -107,10 +107,8 @@ def rate_limit() -> None:
         def flood(name: str, targets: list[Server]) -> list[object]:
             calls(origin)
             started = time.time()
-            for wrk in [
-                start_wrk(lab, node.port, Load("/0/200/60/", "distinct"), 6, 100) for node in targets
-            ]:
-                finish_wrk(wrk)
+            for wrk in [start(lab, node.port, Load("/0/200/60/", "distinct"), 6, 100) for node in targets]:
+                wrk.finish()
             seconds = Counter(int(called - started) for called in calls(origin))
             time.sleep(2.5)
             return [name, min(seconds[n] for n in range(6)), max(seconds.values())]

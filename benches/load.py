@@ -38,57 +38,38 @@ class Run:
     socket_errors: int
 
 
-def start_wrk(
-    lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS
-) -> subprocess.Popen[str]:
-    load = load.anew()
+@dataclass
+class Generator:
+    process: subprocess.Popen[str]
+    load: Load
+    seconds: int
+
+    def finish(self) -> Run:
+        report = self.process.communicate()[0]
+        if self.load.http2:
+            done, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", report)[0])
+            return Run(done, self.seconds, None, failed, 0)
+        requests, micros, p99, statuses, errors = map(int, report.split("RESULT")[1].split())
+        return Run(requests, micros / 1e6, p99 / 1e3, statuses, errors)
+
+
+def command_for(port: int, load: Load, seconds: int, connections: int) -> list[str]:
+    site = f"{load.scheme}://127.0.0.1:{port}"
+    if load.http2:
+        return ["h2load", "-c16", "-m8", f"-D{seconds}", f"{site}{load.path}1"]
     headers = [word for name, value in load.headers.items() for word in ("-H", f"{name}: {value}")]
-    options = [
-        "-t1",
-        f"-c{connections}",
-        f"-d{seconds}s",
-        "--timeout",
-        "10s",
-        "-s",
-        str(ROOT / "benches/requests.lua"),
-    ]
-    command = [
-        "wrk",
-        *options,
-        *headers,
-        f"{load.scheme}://127.0.0.1:{port}",
-        "--",
-        load.pattern,
-        str(load.keys),
-        load.path,
-        load.method,
-    ]
-    return subprocess.Popen(pinned(lab.load_core, command), stdout=subprocess.PIPE, text=True)
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", *headers]
+    script = ["-s", str(ROOT / "benches/requests.lua")]
+    return ["wrk", *options, *script, site, "--", load.pattern, str(load.keys), load.path, load.method]
 
 
-def finish_wrk(wrk: subprocess.Popen[str]) -> Run:
-    requests, micros, p99, statuses, errors = map(int, wrk.communicate()[0].split("RESULT")[1].split())
-    return Run(requests, micros / 1e6, p99 / 1e3, statuses, errors)
-
-
-def start(
-    lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS
-) -> subprocess.Popen[str]:
-    if not load.http2:
-        return start_wrk(lab, port, load, seconds, connections)
-    command = ["h2load", "-c16", "-m8", f"-D{seconds}", f"http://127.0.0.1:{port}{load.path}1"]
-    return subprocess.Popen(pinned(lab.load_core, command), stdout=subprocess.PIPE, text=True)
-
-
-def finish(generator: subprocess.Popen[str], load: Load, seconds: int) -> Run:
-    if not load.http2:
-        return finish_wrk(generator)
-    done, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", generator.communicate()[0])[0])
-    return Run(done, seconds, None, failed, 0)
+def start(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Generator:
+    command = pinned(lab.load_core, command_for(port, load.anew(), seconds, connections))
+    return Generator(subprocess.Popen(command, stdout=subprocess.PIPE, text=True), load, seconds)
 
 
 def run(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Run:
-    return finish(start(lab, port, load, seconds, connections), load, seconds)
+    return start(lab, port, load, seconds, connections).finish()
 
 
 def run_in_turns(lab: Lab, ports: list[int], load: Load, seconds_each: int) -> list[Run]:
@@ -96,10 +77,10 @@ def run_in_turns(lab: Lab, ports: list[int], load: Load, seconds_each: int) -> l
     seconds = seconds_each * len(ports)
     end, generators = time.monotonic() + seconds, []
 
-    def take_turn(generator: subprocess.Popen[str]) -> None:
-        generator.send_signal(signal.SIGCONT)
+    def take_turn(generator: Generator) -> None:
+        generator.process.send_signal(signal.SIGCONT)
         time.sleep(TURN)
-        generator.send_signal(signal.SIGSTOP)
+        generator.process.send_signal(signal.SIGSTOP)
         time.sleep(SETTLING)
 
     try:
@@ -112,8 +93,8 @@ def run_in_turns(lab: Lab, ports: list[int], load: Load, seconds_each: int) -> l
                 take_turn(generator)
     finally:
         for generator in generators:
-            generator.send_signal(signal.SIGCONT)
-    return [finish(generator, load, seconds) for generator in generators]
+            generator.process.send_signal(signal.SIGCONT)
+    return [generator.finish() for generator in generators]
 
 
 def fill(lab: Lab, port: int, path: str, keys: int) -> None:

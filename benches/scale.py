@@ -12,7 +12,7 @@ from itertools import product
 from statistics import median
 
 from fleet import calls
-from load import Client, Load, fill, finish_wrk, run, start_wrk, table
+from load import Client, Load, fill, run, start, table
 from servers import LEVEE, TOKEN, Lab, Server, redis_memory_mib
 
 
@@ -227,9 +227,9 @@ def junk_and_hit_ratio() -> None:
         hit_ratio(20)
         quiet, during = hit_ratio(10), []
         while node.metric("levee_origin_calls_total", "not_found") < 1_000_000:
-            flood = start_wrk(lab, node.port, Load("/missing/", "distinct"), 10)
+            flood = start(lab, node.port, Load("/missing/", "distinct"), 10)
             during.append(hit_ratio(10))
-            finish_wrk(flood)
+            flood.finish()
         row: list[object] = [quiet, min(during), hit_ratio(10)]
     table(
         "A Zipf working set's hit ratio under a million junk URLs",

@@ -105,6 +105,11 @@ impl L1 {
 
     /// Counts as a request for the key, which is what earns it room.
     pub fn get(&self, key: &[u8]) -> Option<Slot> {
+        self.find(self.name(key)).filter(|slot| slot.is_for(key))
+    }
+
+    /// The same, but quicker. It may give an entry that has just been evicted.
+    pub fn get_for_hit(&self, key: &[u8]) -> Option<Slot> {
         let name = self.name(key);
         let slot = self.shortcuts.get(name, || self.find(name))?;
         slot.entries()[0].prefetch();

@@ -52,7 +52,7 @@ impl Search {
 impl Engine {
     /// Answers from L1 without waiting, if that is possible. `now` is when the request came.
     pub fn hit(self: &Arc<Self>, ask: &Ask, now: Millis) -> Result<Answer, Search> {
-        let (search, standing) = self.look(ask, self.l1.get(ask.key.as_bytes()), now);
+        let (search, standing) = self.look(ask, self.l1.get_for_hit(ask.key.as_bytes()), now);
         let answer = self.serve_as_is(ask, &search, standing, now).and_then(|entry| {
             let outcome = Outcome::Hit { tier: Tier::L1, ttl: entry.ttl(now) };
             respond::from_entry(entry, ask, outcome, now).ok()

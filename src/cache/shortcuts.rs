@@ -1,9 +1,9 @@
 //! Each thread's own note of what it has found in moka, which spares most hits a visit there.
 //!
 //! A read of moka follows several pointers, and writes to a log that all threads share. It needs
-//! that log only to choose what to evict, so it is enough for it to hear of a key once in an *era*.
-//! An era ends when a small share of L1 has been replaced, or after a minute, and all shortcuts go
-//! with it. That also bounds the evicted entries which they keep alive.
+//! that log only to choose what to evict, so it is enough for it to hear of a key's first hit in an
+//! *era*, and of a sample of the rest. An era ends when a small share of L1 has been replaced, or
+//! after a minute, and all shortcuts go with it. That bounds the evicted entries which they keep alive.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use thread_local::ThreadLocal;
 
+const USES: u32 = 15;
 const ERAS_PER_TURNOVER: u64 = 64;
 const LONGEST_ERA: Duration = Duration::from_mins(1);
 /// Tables stay within 2% of L1, however many threads there are.
@@ -23,12 +24,16 @@ const VERSIONS: usize = 8192;
 /// Dropping more would hold up the caller's requests.
 const DROPPED_INLINE: usize = 1024;
 
-/// By a key's name: the version when it was looked up, and what was found.
-type Table<T> = HashMap<u64, (u32, T)>;
+struct Shortcut<T> {
+    found: T,
+    /// From before the look-up.
+    version: u32,
+    uses_left: u32,
+}
 
 pub struct Shortcuts<T: Send> {
     /// Another thread takes one of these locks only to end an era.
-    tables: ThreadLocal<Mutex<Table<T>>>,
+    tables: ThreadLocal<Mutex<HashMap<u64, Shortcut<T>>>>,
     most_per_thread: usize,
     /// Each counts the changes to the names that fall on it.
     versions: Box<[AtomicU32]>,
@@ -51,13 +56,19 @@ impl<T: Clone + Send + 'static> Shortcuts<T> {
     pub fn get(&self, name: u64, look_up: impl FnOnce() -> Option<T>) -> Option<T> {
         // Read first, so that a change during the look-up voids what it finds.
         let version = self.versions[name as usize % VERSIONS].load(Acquire);
-        let mut table = self.tables.get_or_default().lock();
-        if let Some((_, found)) = table.get(&name).filter(|(then, _)| *then == version) {
-            return Some(found.clone());
+        let table = self.tables.get_or_default();
+        if let Some(shortcut) = table.lock().get_mut(&name)
+            && shortcut.version == version
+            && shortcut.uses_left > 0
+        {
+            shortcut.uses_left -= 1;
+            return Some(shortcut.found.clone());
         }
+        // Not under the lock, since moka may do its chores here.
         let found = look_up()?;
+        let mut table = table.lock();
         if table.len() < self.most_per_thread || table.contains_key(&name) {
-            table.insert(name, (version, found.clone()));
+            table.insert(name, Shortcut { found: found.clone(), version, uses_left: USES });
         }
         Some(found)
     }
@@ -108,6 +119,15 @@ mod tests {
         std::thread::scope(|scope| scope.spawn(|| shortcuts.void(7)).join().unwrap());
         assert_eq!(shortcuts.get(7, || None), None);
         assert_eq!(shortcuts.get(7, || Some("new")), Some("new"));
+    }
+
+    #[test]
+    fn a_sample_of_a_busy_keys_hits_is_looked_up() {
+        let (shortcuts, mut look_ups) = (Shortcuts::new(SIZE, 1), 0);
+        for _ in 0..10 * (USES + 1) {
+            shortcuts.get(7, || Some(()).inspect(|()| look_ups += 1));
+        }
+        assert_eq!(look_ups, 10);
     }
 
     #[test]

@@ -3,24 +3,24 @@
 //! For each call reqwest prints its URL, parses it again and hashes its host several times. With a
 //! name of two letters, that takes a fraction of the time. The origin sees only `Host`.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use tokio_util::task::AbortOnDropHandle;
 use url::{Host, Url};
 
-/// A copy of an address keeps this much room, so that most paths fit without growing it.
+/// A copy of a blank keeps this much room, so that most paths fit without growing it.
 const ROOM: usize = 120;
 
 #[derive(Clone)]
-pub struct Aliases(Arc<[Url]>);
+pub struct Aliases {
+    members: Arc<[Url]>,
+    blanks: Arc<[Url]>,
+}
 
 impl Aliases {
     pub fn new(members: &[Url]) -> Self {
-        Self(members.into())
-    }
-
-    /// For each member, a URL whose path and query are still to be set.
-    pub fn blanks(&self) -> Vec<Url> {
         let blank = |(index, member): (usize, &Url)| {
             // TLS checks the name.
             let alias =
@@ -29,25 +29,39 @@ impl Aliases {
             blank.set_path(&"_".repeat(ROOM));
             blank
         };
-        self.0.iter().enumerate().map(blank).collect()
+        Self { members: members.into(), blanks: members.iter().enumerate().map(blank).collect() }
+    }
+
+    /// A URL of `member` whose path and query are still to be set.
+    pub fn blank(&self, member: usize) -> Url {
+        self.blanks[member].clone()
     }
 
     /// The port of a name that is no alias is its URL's, which reqwest fills in.
-    fn host_and_port(&self, name: &str) -> (String, u16) {
-        let member =
-            name.strip_prefix('_').and_then(|index| self.0.get(index.parse::<usize>().ok()?));
-        match member.and_then(|member| member.host().zip(member.port_or_known_default())) {
-            Some((Host::Ipv6(address), port)) => (address.to_string(), port),
-            Some((host, port)) => (host.to_string(), port),
-            None => (name.into(), 0),
-        }
+    fn host_and_port(&self, name: &str) -> (Host, u16) {
+        let index = name.strip_prefix('_').and_then(|index| index.parse::<usize>().ok());
+        let member = index.and_then(|index| self.members.get(index));
+        let known =
+            member.and_then(|url| Some((url.host()?.to_owned(), url.port_or_known_default()?)));
+        known.unwrap_or_else(|| (Host::Domain(name.into()), 0))
     }
 }
 
 impl Resolve for Aliases {
     fn resolve(&self, name: Name) -> Resolving {
-        let found = tokio::net::lookup_host(self.host_and_port(name.as_str()));
-        Box::pin(async { Ok(Box::new(found.await?) as Addrs) })
+        let (host, port) = self.host_and_port(name.as_str());
+        Box::pin(async move {
+            let found: Vec<SocketAddr> = match host {
+                Host::Ipv4(address) => vec![(address, port).into()],
+                Host::Ipv6(address) => vec![(address, port).into()],
+                Host::Domain(name) => {
+                    let look_up =
+                        tokio::task::spawn_blocking(move || (name, port).to_socket_addrs());
+                    AbortOnDropHandle::new(look_up).await??.collect()
+                }
+            };
+            Ok(Box::new(found.into_iter()) as Addrs)
+        })
     }
 }
 
@@ -59,10 +73,11 @@ mod tests {
     fn each_blank_leads_to_its_own_member() {
         let members = ["http://api.internal/v1", "http://[::1]:81", "https://api.example:8443"];
         let aliases = Aliases::new(&members.map(|member| member.parse().unwrap()));
-        let blanks = aliases.blanks();
-        let reached = blanks.iter().map(|blank| aliases.host_and_port(blank.host_str().unwrap()));
-        let expected = [("api.internal", 80), ("::1", 81), ("api.example", 0)];
-        assert!(reached.eq(expected.map(|(host, port)| (host.into(), port))));
-        assert_eq!((blanks[1].port(), blanks[2].port()), (None, Some(8443)));
+        let reached = [0, 1, 2].map(|member| {
+            let blank = aliases.blank(member);
+            let (host, port) = aliases.host_and_port(blank.host_str().unwrap());
+            format!("{host}:{}", blank.port().unwrap_or(port))
+        });
+        assert_eq!(reached, ["api.internal:80", "[::1]:81", "api.example:8443"]);
     }
 }

@@ -157,10 +157,8 @@ impl Endpoint {
         let member = origin.members.choose(sent);
         let urls = &origin.settings.url;
         let mapping = Mapping { members: (&urls[member], urls), strip_prefix: &self.strip_prefix };
-        let url = mapping.at_origin(call.url, origin.blanks[member].clone());
-        let mut headers = (call.headers)();
-        headers.entry(header::HOST).or_insert_with(|| origin.hosts[member].clone());
-        let request = origin.request(call.method.clone(), url, headers);
+        let url = mapping.at_origin(call.url, origin.aliases.blank(member));
+        let request = origin.request(member, call.method.clone(), url, (call.headers)());
         let (client, seat) = origin.pools.choose(sent);
         let mut permit = permit.with(seat);
         let response = origin.exchange(client, request, call.upload.as_ref(), started.into()).await;

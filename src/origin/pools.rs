@@ -42,6 +42,7 @@ struct Caller {
 impl Pools {
     pub fn new(
         settings: &config::Origin,
+        aliases: &Aliases,
         tls: &rustls::ClientConfig,
         threads: usize,
     ) -> reqwest::Result<Self> {
@@ -51,7 +52,7 @@ impl Pools {
                 .tls_backend_preconfigured(tls.clone())
                 .http1_only()
                 .no_proxy()
-                .dns_resolver(Aliases::new(&settings.url))
+                .dns_resolver(aliases.clone())
                 .redirect(reqwest::redirect::Policy::none())
                 .retry(reqwest::retry::never())
                 .connect_timeout(settings.connect_timeout)
@@ -84,7 +85,7 @@ mod tests {
 
     fn pools(max_concurrency: usize, threads: usize) -> Pools {
         let settings = config::Origin { max_concurrency, ..config::Origin::default() };
-        Pools::new(&settings, &config::unused_tls(), threads).unwrap()
+        Pools::new(&settings, &Aliases::new(&[]), &config::unused_tls(), threads).unwrap()
     }
 
     #[test]

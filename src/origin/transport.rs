@@ -28,9 +28,9 @@ pub struct Origin {
     pub(super) limits: Arc<Limits>,
     pub(super) members: Members,
     pub(super) pools: Pools,
-    pub(super) blanks: Vec<Url>,
+    pub(super) aliases: Aliases,
     /// Each member's `Host`.
-    pub(super) hosts: Vec<HeaderValue>,
+    hosts: Vec<HeaderValue>,
     set_headers: Vec<(HeaderName, HeaderValue)>,
     /// The URLs that have answered with success.
     known: Sightings,
@@ -49,8 +49,9 @@ impl Origin {
     ) -> Result<Self, ConfigError> {
         let key = format!("origins.{name}");
         let tls = config::client_tls(&format!("{key}.ca_file"), settings.ca_file.as_deref())?;
-        let pools =
-            Pools::new(settings, &tls, threads).map_err(|error| ConfigError::at(&key, error))?;
+        let aliases = Aliases::new(&settings.url);
+        let pools = Pools::new(settings, &aliases, &tls, threads)
+            .map_err(|error| ConfigError::at(&key, error))?;
         let set_headers = settings.set_headers.iter().filter_map(|(name, secret)| {
             let mut value = HeaderValue::from_str(secret.expose()).ok()?;
             value.set_sensitive(true);
@@ -64,7 +65,7 @@ impl Origin {
             limits: Arc::new(Limits::new(name, settings, store)),
             members: Members::new(settings.url.len()),
             pools,
-            blanks: Aliases::new(&settings.url).blanks(),
+            aliases,
             hosts: hosts.collect::<Result<_, _>>().map_err(|error| ConfigError::at(&key, error))?,
             set_headers: set_headers.collect(),
             known: Sightings::new(REMEMBERED_URLS),
@@ -98,10 +99,12 @@ impl Origin {
     /// Adds the gateway's secrets at the last moment, so that nothing else ever holds them.
     pub(super) fn request(
         &self,
+        member: usize,
         method: Method,
         mut url: Url,
         mut headers: HeaderMap,
     ) -> reqwest::Request {
+        headers.entry(header::HOST).or_insert_with(|| self.hosts[member].clone());
         for (name, secret) in &self.settings.set_query {
             url.query_pairs_mut().append_pair(name, secret.expose());
         }
@@ -166,11 +169,15 @@ impl Origin {
     pub async fn download(&self, url: &Url) -> Result<OriginBody, Error> {
         let mut permit = None;
         let mut request = reqwest::Request::new(Method::GET, url.clone());
-        if self.settings.url.iter().any(|member| member.origin() == url.origin()) {
+        if let Some(member) = self.settings.url.iter().position(|own| own.origin() == url.origin())
+        {
             self.members.check_pause(true, time::now())?;
             permit = Some(self.limits.admit(Priority::Refresh).await?);
             self.limits.spend_quota(Priority::Refresh).await?;
-            request = self.request(Method::GET, url.clone(), HeaderMap::new());
+            let mut address = self.aliases.blank(member);
+            address.set_path(url.path());
+            address.set_query(url.query());
+            request = self.request(member, Method::GET, address, HeaderMap::new());
         }
         let (client, seat) = self.pools.choose(time::now());
         let permit = permit.map(|permit| permit.with(seat));

@@ -4,14 +4,13 @@
 //! connection counts what happens, and a watchdog looks at the counts a few times in each timeout.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::task::AtomicWaker;
 use http_body::{Frame, SizeHint};
 
 use crate::config::Limits;
@@ -39,7 +38,8 @@ pub struct Activity {
     held_back: AtomicU32,
     /// The alarm is waiting, and has not been woken since it was last polled.
     alarm_sleeps: AtomicBool,
-    task: AtomicWaker,
+    /// A task's waker never changes.
+    task: OnceLock<Waker>,
 }
 
 impl Activity {
@@ -52,7 +52,7 @@ impl Activity {
         if self.alarm_sleeps.load(SeqCst) {
             return Poll::Pending;
         }
-        self.task.register(cx.waker());
+        self.task.get_or_init(|| cx.waker().clone());
         self.alarm_sleeps.store(true, SeqCst);
         let rung = ready!(alarm.poll(&mut Context::from_waker(&Waker::from(self.clone()))));
         self.alarm_sleeps.store(false, SeqCst);
@@ -63,7 +63,7 @@ impl Activity {
 impl Wake for Activity {
     fn wake(self: Arc<Self>) {
         self.alarm_sleeps.store(false, SeqCst);
-        self.task.wake();
+        self.task.get().inspect(|task| task.wake_by_ref());
     }
 }
 
@@ -219,5 +219,43 @@ impl Watchdog {
         } else {
             (idle >= self.idle_timeout).then_some(Lapse::Idle)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Default)]
+    struct Task(AtomicU32);
+
+    impl Wake for Task {
+        fn wake(self: Arc<Self>) {
+            bump(&self.0);
+        }
+    }
+
+    #[test]
+    fn the_alarm_is_polled_only_once_woken_and_each_wake_reaches_the_task() {
+        let (activity, task) = (Arc::<Activity>::default(), Arc::<Task>::default());
+        let (waker, mut polls) = (Waker::from(task.clone()), Vec::new());
+        let request = |polls: &mut Vec<Waker>| {
+            let mut alarm = std::future::poll_fn(|cx| {
+                polls.push(cx.waker().clone());
+                Poll::<()>::Pending
+            });
+            assert!(
+                activity
+                    .poll_alarm(Pin::new(&mut alarm), &Context::from_waker(&waker))
+                    .is_pending()
+            );
+        };
+        request(&mut polls);
+        request(&mut polls);
+        assert_eq!(polls.len(), 1);
+        polls[0].wake_by_ref();
+        polls[0].wake_by_ref();
+        request(&mut polls);
+        assert_eq!((polls.len(), task.0.load(Relaxed)), (2, 2));
     }
 }

@@ -1,5 +1,8 @@
 //! The fleet's ordered log and its list of members.
 
+use bytes::Bytes;
+
+use super::redis::FleetKeys;
 use super::redis::Patience::Patient;
 use super::script::{self, Id, Reply, args};
 use super::signals::Signal;
@@ -63,23 +66,24 @@ fn decode_events(bytes: &[u8]) -> Vec<Event> {
         .unwrap_or(vec![Event::Purge { target: Target::everything(), soft: false }, Event::Changed])
 }
 
-/// `COUNT` numbers from the start of `bytes`, and the rest.
-fn numbers<const COUNT: usize>(bytes: &[u8]) -> Result<([u64; COUNT], &[u8]), StoreError> {
+/// `COUNT` words from the start of `bytes`, and the rest.
+fn words<const COUNT: usize>(bytes: &[u8]) -> Result<([u64; COUNT], &[u8]), StoreError> {
     let first: &[[u8; 8]; COUNT] = bytes.as_chunks().0.first_chunk().ok_or(StoreError::Garbled)?;
     Ok((first.map(u64::from_be_bytes), &bytes[8 * COUNT..]))
 }
 
 fn read_members(reply: &mut Reply, now: Millis) -> Result<Vec<Member>, StoreError> {
     let member = |bytes| {
-        let ([id, seen], _) = numbers(bytes)?;
-        let seen = seen as Millis;
+        let ([id, seen], _) = words(bytes)?;
+        let seen = f64::from_bits(seen) as Millis;
         Ok(Member { id, silent_for: (seen > 0).then(|| (now - seen).max(0)) })
     };
     reply.bytes()?.chunks(16).map(member).collect()
 }
 
 fn read_record(bytes: &[u8]) -> Result<Record, StoreError> {
-    let ([position, wide_before, epoch, link, sender], events) = numbers(bytes)?;
+    let ([position, wide_before, epoch, link, sender], events) = words(bytes)?;
+    let [position, wide_before] = [position, wide_before].map(|bits| f64::from_bits(bits) as u64);
     let cursor = Cursor { stamp: Stamp { epoch, position }, link };
     Ok(Record { cursor, sender, wide_before, events: decode_events(events) })
 }
@@ -88,6 +92,8 @@ impl Redis {
     /// Sends this node's heartbeat, and reads on from `cursor`. Silent members are listed for
     /// `remembered` milliseconds.
     pub async fn follow(&self, cursor: Cursor, remembered: Millis) -> Result<Followed, StoreError> {
+        let FleetKeys { log, nodes, schema } = &self.fleet_keys;
+        let keys = [log, nodes, schema].map(Bytes::clone);
         let call = || {
             let arguments = args![
                 SCHEMA,
@@ -99,7 +105,7 @@ impl Redis {
                 remembered,
                 RECORDS_PER_READ,
             ];
-            self.run(&script::FOLLOW, &self.fleet_keys, arguments, Patient)
+            self.run(&script::FOLLOW, &keys, arguments, Patient)
         };
         let mut reply = call().await?;
         if reply.number()? != SCHEMA {
@@ -136,8 +142,8 @@ impl Redis {
             &self.signals.fleet_channel,
             packed(&Signal::LogGrew),
         ];
-        let mut reply =
-            self.run(&script::APPEND, &self.fleet_keys[..2], arguments, Patient).await?;
+        let keys = [&self.fleet_keys.log, &self.fleet_keys.nodes].map(Bytes::clone);
+        let mut reply = self.run(&script::APPEND, &keys, arguments, Patient).await?;
         if reply.is_empty() {
             return Ok(None);
         }
@@ -146,7 +152,7 @@ impl Redis {
     }
 
     pub async fn leave(&self) -> Result<(), StoreError> {
-        let keys = &self.fleet_keys[1..2];
+        let keys = std::slice::from_ref(&self.fleet_keys.nodes);
         self.run(&script::LEAVE, keys, args![Id(self.signals.node)], Patient).await.map(drop)
     }
 }

@@ -33,7 +33,7 @@ impl Redis {
     pub async fn migrate(&self) -> Result<usize, StoreError> {
         let mut applied = 0;
         for (number, script) in (1i64..).zip(&*SCRIPTS) {
-            let keys = &self.fleet_keys[2..];
+            let keys = std::slice::from_ref(&self.fleet_keys.schema);
             let found = self.run(script, keys, args![number], Patient).await?.number()?;
             if found > SCHEMA {
                 return Err(StoreError::NewerSchema { found });

@@ -41,13 +41,18 @@ pub(super) enum Patience {
     Patient,
 }
 
+pub(super) struct FleetKeys {
+    pub log: Bytes,
+    pub nodes: Bytes,
+    pub schema: Bytes,
+}
+
 pub struct Redis {
     pub(super) settings: config::Redis,
     pub(super) server: fred::types::config::Config,
     pub(super) pipe: Arc<Pipe>,
     pub(super) signals: Signals,
-    /// Of the log, the members and the schema's version.
-    pub(super) fleet_keys: [Bytes; 3],
+    pub(super) fleet_keys: FleetKeys,
     /// Rises whenever the server at the other end may have changed.
     pub(super) incarnation: AtomicU64,
 }
@@ -64,10 +69,12 @@ impl Redis {
         metrics: &Metrics,
     ) -> Result<Self, ConfigError> {
         let server = session::server_config(settings)?;
+        let [log, nodes, schema] =
+            ["log", "nodes", "schema"].map(|name| key(settings, "fleet", name));
         Ok(Self {
             settings: settings.clone(),
             signals: Signals::new(&settings.namespace, server.database.unwrap_or(0), node),
-            fleet_keys: ["log", "nodes", "schema"].map(|name| key(settings, "fleet", name)),
+            fleet_keys: FleetKeys { log, nodes, schema },
             server,
             pipe: Arc::new(Pipe::new(metrics)),
             incarnation: AtomicU64::new(0),

@@ -153,6 +153,7 @@ async fn one_node_loads_the_source_and_reloads_it_when_it_is_due() {
         .await;
     }
     assert_eq!(origin.count(), 1);
+    assert_eq!(origin.seen()[0].header("host"), origin.address.to_string());
     changed.open();
     for node in &nodes {
         node.reload_with(&source(1)).await;

@@ -206,3 +206,20 @@ async fn refreshes_stop_first_and_stale_is_served_when_the_quota_is_spent() {
     let stale = levee.get("/waited").await;
     assert_eq!((stale.text(), stale.cache().as_str()), ("10", "fwd=stale; stale; detail=quota"));
 }
+
+#[tokio::test]
+async fn members_are_reached_by_name_or_by_number_and_each_is_told_its_own_host() {
+    let (named, numbered) = (Origin::counting().await, Origin::counting().await);
+    let name = format!("localhost:{}", named.address.port());
+    let levee = Setup::at(&format!("[\"http://{name}/v1\", {:?}]", numbered.url)).start().await;
+    let long = format!("/{}?q", "a".repeat(500));
+    for _ in 0..2 {
+        assert_eq!(levee.request("POST", &long).await.status, 200);
+    }
+    let told = |origin: &Origin| {
+        let seen = &origin.seen()[0];
+        format!("{}{}", seen.header("host"), seen.target)
+    };
+    assert_eq!(told(&named), format!("{name}/v1{long}"));
+    assert_eq!(told(&numbered), format!("{}{long}", numbered.address));
+}

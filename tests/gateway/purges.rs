@@ -324,3 +324,19 @@ async fn a_copy_that_is_on_its_way_from_l2_does_not_outlive_a_purge() {
     assert_eq!(copier.get("/a").await.text(), "version 2");
     early.await.unwrap();
 }
+
+#[tokio::test]
+async fn every_thread_that_has_served_an_entry_serves_its_successor() {
+    let origin = Origin::counting().await;
+    let levee = Setup::new(&origin).top("workers = 4").start().await;
+    let mut held = Vec::new();
+    for version in ["1", "2", "3"] {
+        // A new connection goes to the thread with the fewest, so each one held moves it on.
+        for _ in 0..8 {
+            assert_eq!(levee.get("/a").await.text(), version);
+            held.push(tokio::net::TcpStream::connect(levee.address).await.unwrap());
+        }
+        levee.purge(json!({ "urls": ["/a"] })).await;
+    }
+    assert_eq!(origin.count(), 3);
+}

@@ -16,6 +16,7 @@ redis.call(
   'h', header, 'b', digits(head.wide), 'w', digits(is_wide == '1' and position or head.wide),
   'e', events
 )
+-- Nodes hear nothing until the whole batch has run, so one nudge serves all its records.
 if not batch.members then
   redis.call('PUBLISH', channel, nudge)
   batch.members = members_at(nodes_key)

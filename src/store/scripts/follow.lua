@@ -34,7 +34,7 @@ if not continues or head.position > position then
   local start, size = continues and digits(position + 1) or '-', 0
   for _, entry in ipairs(redis.call('XRANGE', log_key, start, '+', 'COUNT', count)) do
     local record = record_of(entry)
-    local fixed = struct.pack('>i8i8c24', record.position, record.wide_before, record.header)
+    local fixed = struct.pack('>ddc24', record.position, record.wide_before, record.header)
     records[#records + 1] = fixed .. record.events
     size = size + #record.events
     if size > 1048576 then break end

@@ -46,13 +46,14 @@ local function log_head(key)
 end
 
 -- Each member's id and heartbeat, 8 bytes each. A node reads one string far quicker than a list.
+-- Numbers are packed as doubles, since a 32-bit Redis cannot pack a large integer.
 local function members_at(key)
   local listed, members = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES'), {}
   for at = 1, #listed, 2 do
-    members[#members + 1] = struct.pack('>c8i8', listed[at], tonumber(listed[at + 1]))
+    members[#members + 1] = struct.pack('>c8d', listed[at], tonumber(listed[at + 1]))
   end
   return table.concat(members)
 end
 
--- What the calls of one batch have in common.
+-- For what only the first call of a batch has to do.
 local batch = {}
