@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from load import Load, Run, fill, run, run_in_turns, table
-from servers import OPENER, OPTIMISED, Lab, Server, redis_commands
+from servers import OPENER, PLAIN, Lab, Server, redis_commands
 
 KEYS = 50_000
 BROWSER = {
@@ -27,8 +27,7 @@ Cast = Callable[[Lab, Server, Server], list[Server]]
 
 
 def ours(lab: Lab, origin: Server, redis: Server | None, top: str = "", route: str = "") -> list[Server]:
-    """The optimised build, if there is one, and the plain one."""
-    builds = [("", OPTIMISED), (", plain build", None)] if OPTIMISED.exists() else [("", None)]
+    builds = [("", None), (", plain build", PLAIN)]
     name = "Levee" if redis else "Levee, no Redis"
     return [
         lab.levee(origin, redis, top, route=route, name=name + kind, program=program)

@@ -9,6 +9,8 @@ function init(args)
   local before, after = wrk.format(args[4], path .. '\1'):match('^(.*)\1(.*)$')
   local key = 0
   if pattern == 'zipf' then
+    -- A cache would otherwise learn the one sequence that every run starts with.
+    math.randomseed(os.time())
     local drawn = {}
     for at = 1, 262144 do drawn[at] = before .. math.floor(keys ^ math.random()) .. after end
     next_request = function()

@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-LEVEE = os.environ.get("LEVEE", str(ROOT / "target/release/levee"))
-OPTIMISED = ROOT / "target/optimised/levee"
+OPTIMISED, PLAIN = ROOT / "target/optimised/levee", ROOT / "target/release/levee"
+LEVEE = os.environ.get("LEVEE", str(OPTIMISED))
 BARE = str(ROOT / "target/release/examples/bare")
 TOKEN = "benchmark"
 os.environ["PATH"] += ":/usr/sbin"
