@@ -79,10 +79,7 @@ async fn a_sentinel_failover_fails_no_request_and_undoes_no_purge() {
         eventually("the log grows", async || head() != lost_from).await;
         primary.kill();
         replica.signal("CONT");
-        eventually("it is promoted", async || {
-            replica.text("INFO replication").contains("role:master")
-        })
-        .await;
+        eventually("it is promoted", async || replica.is_primary()).await;
     })
     .await;
 }
@@ -131,10 +128,7 @@ async fn the_loss_of_any_cluster_primary_fails_no_request_and_undoes_no_purge() 
         let mut servers = cluster(lost).await;
         survives(&format!("redis-cluster://127.0.0.1:{}", servers[0].port), async || {
             servers[lost].kill();
-            eventually("its replica takes over", async || {
-                servers[3].text("INFO replication").contains("role:master")
-            })
-            .await;
+            eventually("its replica takes over", async || servers[3].is_primary()).await;
         })
         .await;
     }

@@ -126,6 +126,11 @@ impl Redis {
         self.call(command).as_str().unwrap().into()
     }
 
+    /// Sentinel closes every connection as it promotes a server, which may cut this question off.
+    pub fn is_primary(&self) -> bool {
+        self.try_call(&[b"ROLE"]).is_ok_and(|role| role[0] == "master")
+    }
+
     pub fn keys(&self, pattern: &str) -> Vec<String> {
         serde_json::from_value(self.call(&format!("KEYS {pattern}"))).unwrap()
     }
