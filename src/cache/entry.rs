@@ -106,7 +106,7 @@ impl Entry {
         (0..4).for_each(|line| prefetch_index(key, line * CACHE_LINE));
         (0..headers.len()).for_each(|index| prefetch_index(headers, index));
         prefetch_index(body, 0);
-        // This is the only way to reach their reference counts.
+        // Plain reads reach the buffers' reference counts, and the rest of the entry itself.
         std::hint::black_box((
             key.is_unique(),
             body.is_unique(),

@@ -167,10 +167,10 @@ pub fn forwarded_for(request: &HeaderMap, peer: IpAddr) -> Option<HeaderValue> {
         IpAddr::V4(peer) => PEERS.with(|peers| peers.get(peer.to_bits().into(), own)),
         IpAddr::V6(_) => own(),
     };
-    if !request.keys().any(|name| name == X_FORWARDED_FOR || name == header::FORWARDED) {
+    let mut hops = earlier_hops(request);
+    if hops.is_empty() {
         return Some(own);
     }
-    let mut hops = earlier_hops(request);
     hops.push(own.as_bytes());
     HeaderValue::try_from(hops.join(&b", "[..])).ok()
 }
