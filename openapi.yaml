@@ -861,7 +861,7 @@ components:
           type:
           - string
           - 'null'
-          description: The setting that would mend it.
+          description: The setting that would fix it.
         reason:
           type:
           - string
@@ -1095,7 +1095,7 @@ components:
       properties:
         detail:
           type: string
-          description: What is wrong, and how to mend it.
+          description: What is wrong, and how to fix it.
         status:
           type: integer
           format: int32

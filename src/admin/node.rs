@@ -105,7 +105,7 @@ fn route_status(route: &Route) -> RouteStatus {
     let sum = |names: &[&str]| names.iter().map(|name| outcomes[*name]).sum::<u64>();
     let (mut reasons, mut writes) = (Vec::new(), 0);
     for (reason, requests, header) in route.stats.reasons() {
-        let (meaning, mend) = (reason.describe(header.as_ref()), reason.mend().into());
+        let (meaning, mend) = (reason.describe(header.as_ref()), reason.fix().into());
         match reason {
             Reason::Method => writes = requests,
             _ => reasons.push(Advice { reason: reason.name().into(), requests, meaning, mend }),

@@ -10,7 +10,7 @@ use crate::model;
 pub struct Problem {
     #[schema(value_type = u16)]
     status: StatusCode,
-    /// What is wrong, and how to mend it.
+    /// What is wrong, and how to fix it.
     detail: String,
 }
 

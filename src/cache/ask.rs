@@ -17,7 +17,7 @@ use crate::policy::forwarding::{
     self, X_FORWARDED_FOR, X_FORWARDED_HOST, X_FORWARDED_PROTO, X_REQUEST_ID,
 };
 use crate::policy::routing::normal_authority;
-use crate::policy::url::{self, Typed};
+use crate::policy::url::{self, UserUrl};
 use crate::purge::Subject;
 use crate::store::Address;
 
@@ -44,7 +44,7 @@ pub(super) enum Purpose {
 }
 
 #[derive(Clone)]
-pub struct Ask {
+pub struct CacheRequest {
     pub route: Arc<Route>,
     pub method: Method,
     pub headers: HeaderMap,
@@ -59,7 +59,7 @@ pub struct Ask {
 }
 
 impl Routes {
-    pub fn ask(&self, head: Head) -> Result<Ask, Error> {
+    pub fn ask(&self, head: Head) -> Result<CacheRequest, Error> {
         let Head { method, mut headers, authority, .. } = head;
         let path = url::normal_path(head.path);
         let found = self.table.find(authority, &path).ok_or(Error::NoRoute)?;
@@ -80,7 +80,7 @@ impl Routes {
             Some(query) if route.queries.keeps(query) => key(&[&path, "?", query]),
             query => key(&[&route.queries.url(&path, query)]),
         };
-        Ok(Ask {
+        Ok(CacheRequest {
             route: route.clone(),
             caller: route.headers.caller(&headers),
             purpose: Purpose::Client,
@@ -100,8 +100,8 @@ impl Routes {
         text: &str,
         headers: &HeaderMap,
         purpose: Purpose,
-    ) -> Result<Vec<Ask>, BadTarget> {
-        let typed = Typed::parse(text)
+    ) -> Result<Vec<CacheRequest>, BadTarget> {
+        let typed = UserUrl::parse(text)
             .map_err(|problem| BadTarget::Malformed(format!("the URL {problem}")))?;
         let mut headers = headers.clone();
         forwarding::clean_request(&mut headers, true);
@@ -123,7 +123,7 @@ impl Routes {
             let ask = self.ask(head).map_err(|_| {
                 BadTarget::Unknown("the route has preserve_host, so the URL needs a host".into())
             })?;
-            Ok(Ask { purpose, ..ask })
+            Ok(CacheRequest { purpose, ..ask })
         };
         let serving = self.serving(typed.authority.as_deref().or(host.as_deref()), &typed.path);
         if serving.is_empty() {
@@ -143,7 +143,7 @@ fn preserved_site(authority: &str, https: bool, request: &HeaderMap) -> Option<S
     Some([authority, if https { "https" } else { "http" }, &public].join(" "))
 }
 
-impl Ask {
+impl CacheRequest {
     pub fn url(&self) -> &str {
         self.key.parts().url
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use prefetch_index::prefetch_index;
 
 use super::Route;
-use super::heat::Pulse;
+use super::heat::HitRate;
 use crate::model::time::{self, LONG_AGO, Millis};
 use crate::model::{Envelope, Header, KeyParts};
 use crate::policy::coding::Coding;
@@ -37,7 +37,7 @@ pub struct Entry {
     pub obtained: Millis,
     /// The body's coding, if clients may be given it in others.
     pub coding: Option<Coding>,
-    pub pulse: Pulse,
+    pub hit_rate: HitRate,
     /// No hard purge up to this tick covers it.
     checked: AtomicU64,
     /// The age at which it stops being fresh, which a soft purge brings forward.
@@ -73,7 +73,7 @@ impl Entry {
             coding: envelope
                 .recodable
                 .then(|| Coding::named_by(envelope.header(&http::header::CONTENT_ENCODING))),
-            pulse: Pulse::after(placing.earlier.map(|earlier| &earlier.pulse), time::now()),
+            hit_rate: HitRate::after(placing.earlier.map(|earlier| &earlier.hit_rate), time::now()),
             checked: placing.checked.into(),
             expiry: envelope.terms.lifetime.fresh.into(),
             next_refresh: LONG_AGO.into(),

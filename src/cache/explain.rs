@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::ask::Purpose;
 use super::entry::Entry;
 use super::notes::{Kind, Note};
-use super::{Ask, BadTarget, Engine};
+use super::{BadTarget, CacheRequest, Engine};
 use crate::model::time::{self, Millis};
 use crate::model::{Error, Reason};
-use crate::policy::freshness::Standing;
+use crate::policy::freshness::Usability;
 
 #[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]
 pub struct Explanation {
@@ -25,7 +25,7 @@ pub struct Explanation {
     /// Why nothing is stored, as `Cache-Status` names it.
     pub reason: Option<String>,
     pub summary: String,
-    /// The setting that would mend it.
+    /// The setting that would fix it.
     pub mend: Option<String>,
 }
 
@@ -58,12 +58,12 @@ pub struct ExplainedEntry {
     pub tags: Vec<String>,
 }
 
-/// Why there is no entry: its name, what it means and the mend.
+/// Why there is no entry: its name, what it means and the fix.
 type Absence = (String, String, Option<String>);
 
-fn because(reason: Reason, ask: &Ask) -> Absence {
+fn because(reason: Reason, ask: &CacheRequest) -> Absence {
     let header = ask.caller.header.as_ref().filter(|_| reason.blames_header());
-    (reason.name().into(), reason.describe(header), Some(reason.mend().into()))
+    (reason.name().into(), reason.describe(header), Some(reason.fix().into()))
 }
 
 fn plainly(name: &str, meaning: impl Into<String>) -> Absence {
@@ -83,14 +83,14 @@ impl Engine {
         best.ok_or_else(|| BadTarget::Unknown(Error::NoRoute.to_string()))
     }
 
-    async fn explain_ask(&self, ask: &Ask) -> Explanation {
+    async fn explain_ask(&self, ask: &CacheRequest) -> Explanation {
         let now = time::now();
         let slot = self.l1.peek(ask.key.as_bytes());
         let (mut search, _) = self.look(ask, slot.clone(), now);
         let (in_l1, variant) = (search.prior.clone(), search.variant);
         let l2 = self.peek_l2(ask, &mut search).await;
         let is_usable = |entry: &Arc<Entry>| {
-            ask.is_cacheable() && self.standing(entry, ask, now, now) < Standing::Gone
+            ask.is_cacheable() && self.usability(entry, ask, now, now) < Usability::Gone
         };
         let found = [("l1", in_l1), ("l2", l2.entry.clone())]
             .map(|(tier, entry)| (tier, entry.filter(is_usable)));
@@ -100,7 +100,9 @@ impl Engine {
             found.into_iter().filter_map(|(_, entry)| entry).max_by_key(|entry| entry.arrived());
 
         let (reason, summary, mend) = match &entry {
-            Some(entry) => (None, summarise(entry, self.standing(entry, ask, now, now), now), None),
+            Some(entry) => {
+                (None, summarise(entry, self.usability(entry, ask, now, now), now), None)
+            }
             None => {
                 let others = slot.iter().flat_map(|slot| slot.entries()).chain(&l2.entry);
                 let note = self.notes.any(ask, variant).or(l2.note);
@@ -128,7 +130,7 @@ impl Engine {
     /// `others` are the key's entries that this request cannot use.
     fn absence(
         &self,
-        ask: &Ask,
+        ask: &CacheRequest,
         others: Vec<&Arc<Entry>>,
         note: Option<Note>,
         now: Millis,
@@ -149,7 +151,7 @@ impl Engine {
                     "when it was last requested, {}",
                     reason.describe(blamed.and_then(|(.., header)| header).as_ref())
                 );
-                return (reason.name().into(), meaning, Some(reason.mend().into()));
+                return (reason.name().into(), meaning, Some(reason.fix().into()));
             }
             Some(Kind::Unshared { reason }) => return because(reason, ask),
             Some(Kind::Failed { error, .. }) => {
@@ -195,18 +197,18 @@ impl Engine {
     }
 }
 
-fn summarise(entry: &Entry, standing: Standing, now: Millis) -> String {
+fn summarise(entry: &Entry, usability: Usability, now: Millis) -> String {
     let span =
         humantime::format_duration(std::time::Duration::from_secs(entry.ttl(now).unsigned_abs()));
-    match standing {
-        Standing::Fresh if entry.envelope.terms.pinned => {
+    match usability {
+        Usability::Fresh if entry.envelope.terms.pinned => {
             "stored and pinned, so it does not expire".into()
         }
-        Standing::Fresh => format!("stored, and fresh for {span}"),
-        Standing::Stale => {
+        Usability::Fresh => format!("stored, and fresh for {span}"),
+        Usability::Stale => {
             format!("stored, and stale for {span}; it is served while a refresh runs")
         }
-        Standing::StaleIfError => {
+        Usability::StaleIfError => {
             format!("stored, and stale for {span}; it is served only if the origin fails")
         }
         _ => "stored, but served only after the origin confirms it".into(),

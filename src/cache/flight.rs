@@ -14,10 +14,10 @@ use super::entry::Entry;
 use super::job::{Conclusion, Job, Own};
 use super::notes::Note;
 use super::shared::Turn;
-use super::{Ask, Engine, Search};
+use super::{CacheRequest, Engine, Lookup};
 use crate::model::time::{self, Millis};
 use crate::model::{Audience, Error, Vary};
-use crate::policy::freshness::Standing;
+use crate::policy::freshness::Usability;
 use crate::purge::Purged;
 use crate::store;
 
@@ -127,7 +127,7 @@ impl Drop for Pilot {
 }
 
 impl Engine {
-    pub(super) fn join(self: &Arc<Self>, ask: &Arc<Ask>, search: &Search) -> Joined {
+    pub(super) fn join(self: &Arc<Self>, ask: &Arc<CacheRequest>, search: &Lookup) -> Joined {
         match self.board(ask, search) {
             Ok(pilot) => {
                 let (client, own) = oneshot::channel();
@@ -145,13 +145,18 @@ impl Engine {
     }
 
     /// Starts a background refresh, unless one is running or too many are.
-    pub(super) fn refresh(self: &Arc<Self>, ask: &Ask, search: &Search, standing: Standing) {
+    pub(super) fn refresh(
+        self: &Arc<Self>,
+        ask: &CacheRequest,
+        search: &Lookup,
+        usability: Usability,
+    ) {
         let stats = &ask.route.stats;
         let Ok(permit) = self.refreshes.clone().try_acquire_owned() else {
             return stats.skipped_refreshes.increment(1);
         };
         if let Ok(pilot) = self.board(ask, search) {
-            let started = if standing == Standing::Fresh {
+            let started = if usability == Usability::Fresh {
                 &stats.early_refreshes
             } else {
                 &stats.stale_refreshes
@@ -162,7 +167,7 @@ impl Engine {
     }
 
     /// A new flight, or the one that is running. One that a purge has overtaken is left to itself.
-    fn board(self: &Arc<Self>, ask: &Ask, search: &Search) -> Result<Pilot, Arc<Flight>> {
+    fn board(self: &Arc<Self>, ask: &CacheRequest, search: &Lookup) -> Result<Pilot, Arc<Flight>> {
         let (name, marks) = (ask.address(search.variant).name(), &self.fleet.marks);
         let is_current = |flight: &Flight| {
             let began = flight.began.load(Relaxed);
@@ -189,8 +194,8 @@ impl Engine {
     fn launch(
         &self,
         pilot: Pilot,
-        ask: Arc<Ask>,
-        search: &Search,
+        ask: Arc<CacheRequest>,
+        search: &Lookup,
         client: Option<oneshot::Sender<Own>>,
         permit: Option<OwnedSemaphorePermit>,
     ) {
@@ -205,10 +210,10 @@ impl Engine {
 
     async fn fly(self: &Arc<Self>, pilot: &Pilot, job: &mut Job) {
         // The last flight may have landed between this request's miss and its boarding.
-        let (latest, standing) =
+        let (latest, usability) =
             self.look(&job.ask, self.l1.peek(job.ask.key.as_bytes()), time::now());
         let is_news =
-            |entry: &Arc<Entry>| standing == Standing::Fresh && Some(entry.id) != job.search.seen;
+            |entry: &Arc<Entry>| usability == Usability::Fresh && Some(entry.id) != job.search.seen;
         if let Some(entry) = latest.prior.filter(is_news) {
             return pilot.land(Landing::Entry { entry, source: Source::L1 });
         }
@@ -240,7 +245,7 @@ impl Engine {
 }
 
 /// The tags that a fetch's result is likely to have.
-pub(super) fn known_tags(ask: &Ask, search: &Search) -> Vec<bytes::Bytes> {
+pub(super) fn known_tags(ask: &CacheRequest, search: &Lookup) -> Vec<bytes::Bytes> {
     search.prior.as_ref().map_or_else(|| ask.route_tags(), |prior| prior.envelope.tags.to_vec())
 }
 

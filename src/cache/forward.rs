@@ -11,7 +11,7 @@ use super::ask::Purpose;
 use super::rescue::{Failure, without_stale};
 use super::resolve::within_wait_timeout;
 use super::respond::Answer;
-use super::{Ask, Engine};
+use super::{CacheRequest, Engine};
 use crate::guard::Verdict;
 use crate::model::{Audience, Body, Error, Forward, Meaning, Outcome, Reason, Response, mark};
 use crate::origin::{Call, Priority, Reply, Upload};
@@ -33,7 +33,7 @@ impl Failure<Answer> {
     }
 }
 
-impl Ask {
+impl CacheRequest {
     /// Gives true if the request should be queued with those for things known to exist.
     pub(super) async fn pass_guard(&self) -> Result<bool, Error> {
         match self.route.guard.as_ref().filter(|_| self.is_read()) {
@@ -53,7 +53,7 @@ impl Engine {
     /// Every fetch for a request goes through here. Gives the reply with the origin's tags taken off.
     pub(super) async fn call(
         self: &Arc<Self>,
-        ask: &Ask,
+        ask: &CacheRequest,
         method: Method,
         headers: &(dyn Fn() -> HeaderMap + Sync),
         upload: Option<Upload>,
@@ -90,8 +90,8 @@ impl Engine {
         Ok((reply, tags))
     }
 
-    /// Answers a request that is not [cacheable](Ask::is_cacheable), or that has a body.
-    pub async fn pass(self: Arc<Self>, ask: Arc<Ask>, upload: Option<Upload>) -> Answer {
+    /// Answers a request that is not [cacheable](CacheRequest::is_cacheable), or that has a body.
+    pub async fn pass(self: Arc<Self>, ask: Arc<CacheRequest>, upload: Option<Upload>) -> Answer {
         if ask.method.is_safe() {
             let (why, reason) = match ask.route.settings.cache {
                 _ if !ask.is_read() => (Forward::Method, Reason::Method),
@@ -105,7 +105,7 @@ impl Engine {
 
     pub(super) async fn relay(
         self: &Arc<Self>,
-        ask: &Arc<Ask>,
+        ask: &Arc<CacheRequest>,
         upload: Option<Upload>,
         why: Forward,
         reason: Reason,
@@ -119,7 +119,7 @@ impl Engine {
     /// the breaker learns how it ended.
     pub(super) async fn try_relay(
         self: &Arc<Self>,
-        ask: &Arc<Ask>,
+        ask: &Arc<CacheRequest>,
         upload: Option<Upload>,
         why: Forward,
         reason: Reason,
@@ -135,7 +135,7 @@ impl Engine {
 
     async fn relay_call(
         self: &Arc<Self>,
-        ask: &Ask,
+        ask: &CacheRequest,
         upload: Option<Upload>,
         why: Forward,
         reason: Reason,

@@ -16,7 +16,7 @@ use crate::policy::freshness::Heat;
 
 /// An entry's traffic. It passes from each copy of a key to the next.
 #[derive(Default)]
-pub struct Pulse {
+pub struct HitRate {
     window_start: AtomicI64,
     in_window: AtomicU32,
     /// Requests in a minute, at the rate of the last window.
@@ -28,7 +28,7 @@ pub struct Pulse {
     waiters: AtomicU32,
 }
 
-impl Pulse {
+impl HitRate {
     pub fn after(earlier: Option<&Self>, now: Millis) -> Self {
         let Some(earlier) = earlier else {
             return Self { window_start: now.into(), ..Self::default() };
@@ -93,22 +93,24 @@ impl HotKeys {
 
     /// Counts a request, and says whether the key is hot.
     pub fn count(&self, entry: &Entry, now: Millis) -> bool {
-        let pulse = &entry.pulse;
-        let count = pulse.in_window.fetch_add(1, Relaxed) + 1;
-        let start = pulse.window_start.load(Relaxed);
+        let hit_rate = &entry.hit_rate;
+        let count = hit_rate.in_window.fetch_add(1, Relaxed) + 1;
+        let start = hit_rate.window_start.load(Relaxed);
         let elapsed = now - start;
-        if !pulse.reused.load(Relaxed) {
-            pulse.reused.store(true, Relaxed);
+        if !hit_rate.reused.load(Relaxed) {
+            hit_rate.reused.store(true, Relaxed);
         }
         if elapsed >= self.window {
-            if pulse.window_start.compare_exchange(start, now, Relaxed, Relaxed).is_ok() {
-                self.rate(entry, pulse.in_window.swap(0, Relaxed), elapsed, now);
+            if hit_rate.window_start.compare_exchange(start, now, Relaxed, Relaxed).is_ok() {
+                self.rate(entry, hit_rate.in_window.swap(0, Relaxed), elapsed, now);
             }
-        } else if count >= self.threshold && count.is_multiple_of(self.threshold) && !pulse.is_hot()
+        } else if count >= self.threshold
+            && count.is_multiple_of(self.threshold)
+            && !hit_rate.is_hot()
         {
             self.rate(entry, count, self.window, now);
         }
-        pulse.is_hot()
+        hit_rate.is_hot()
     }
 
     fn rate(&self, entry: &Entry, count: u32, elapsed: Millis, now: Millis) {
@@ -120,18 +122,18 @@ impl HotKeys {
             self.table.insert(key.clone(), now);
         }
         entry
-            .pulse
+            .hit_rate
             .per_minute
             .store((count * time::MINUTE / elapsed).min(u32::MAX.into()) as u32, Relaxed);
-        entry.pulse.hot.store(hot, Relaxed);
+        entry.hit_rate.hot.store(hot, Relaxed);
     }
 
     /// The heat of a key that is being fetched, by the copy that it had and by who is waiting.
-    pub fn heat(&self, earlier: Option<&Pulse>, waiters: u32) -> Heat {
+    pub fn heat(&self, earlier: Option<&HitRate>, waiters: u32) -> Heat {
         match earlier {
             _ if waiters >= self.threshold => Heat::Hot,
-            Some(pulse) if pulse.is_hot() => Heat::Hot,
-            Some(pulse) if pulse.reused.load(Relaxed) => Heat::Warm,
+            Some(hit_rate) if hit_rate.is_hot() => Heat::Hot,
+            Some(hit_rate) if hit_rate.reused.load(Relaxed) => Heat::Warm,
             _ if waiters > 0 => Heat::Warm,
             _ => Heat::Cold,
         }
@@ -156,16 +158,19 @@ impl Engine {
             self.hot_keys.table.iter().map(|listed| listed.key().clone()).collect();
         let describe = |key: &Bytes| {
             let slot = self.l1.get(key)?;
-            let sum = |of: fn(&Pulse) -> &AtomicU32| -> u64 {
-                slot.entries().iter().map(|entry| u64::from(of(&entry.pulse).load(Relaxed))).sum()
+            let sum = |of: fn(&HitRate) -> &AtomicU32| -> u64 {
+                slot.entries()
+                    .iter()
+                    .map(|entry| u64::from(of(&entry.hit_rate).load(Relaxed)))
+                    .sum()
             };
             Some(HotKey {
                 route: (*names.get(&slot.entries()[0].route_mark)?).clone(),
                 host: KeyParts::of(key).host().into(),
                 url: KeyParts::of(key).url.into(),
-                rate: (sum(|pulse| &pulse.per_minute) as f64 / 6.0).round() / 10.0,
-                misses: sum(|pulse| &pulse.misses),
-                waiters: sum(|pulse| &pulse.waiters),
+                rate: (sum(|hit_rate| &hit_rate.per_minute) as f64 / 6.0).round() / 10.0,
+                misses: sum(|hit_rate| &hit_rate.misses),
+                waiters: sum(|hit_rate| &hit_rate.waiters),
             })
         };
         let mut hot: Vec<_> = keys.iter().filter_map(describe).collect();

@@ -11,7 +11,7 @@ use super::entry::Entry;
 use super::flight::Flight;
 use super::rescue::Failure;
 use super::respond::Served;
-use super::{Ask, Search};
+use super::{CacheRequest, Lookup};
 use crate::guard::Verdict;
 use crate::model::time::Millis;
 use crate::model::{Error, Meaning, Reason};
@@ -34,8 +34,8 @@ pub(super) enum Manner {
 }
 
 pub(super) struct Job {
-    pub ask: Arc<Ask>,
-    pub search: Search,
+    pub ask: Arc<CacheRequest>,
+    pub search: Lookup,
     /// Taken when it has been answered.
     pub client: Option<oneshot::Sender<Own>>,
     pub flight: Option<Arc<Flight>>,
@@ -76,8 +76,8 @@ pub(super) struct Fetched {
 
 impl Job {
     pub fn new(
-        ask: Arc<Ask>,
-        search: Search,
+        ask: Arc<CacheRequest>,
+        search: Lookup,
         client: Option<oneshot::Sender<Own>>,
         began: Moment,
         id: u64,

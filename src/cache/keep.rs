@@ -97,7 +97,7 @@ impl Engine {
         let (body, room) = take_body(&mut fetched);
         let entry = self.entry_of(job, &mut fetched, body, plan);
         if job.client.is_some() && job.is_for_client() {
-            entry.pulse.count_miss(false);
+            entry.hit_rate.count_miss(false);
         }
         self.keep_in_l1(&entry, &job.ask.route, time::now());
         job.answer(Ok(Served::Entry { entry: entry.clone(), outcome, withheld }));

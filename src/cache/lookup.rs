@@ -6,11 +6,11 @@ use super::entry::Entry;
 use super::l1::Slot;
 use super::notes::Kind;
 use super::respond::{self, Answer};
-use super::{Ask, Engine, Route};
+use super::{CacheRequest, Engine, Route};
 use crate::model::time::{self, Millis};
 use crate::model::{Forward, Outcome, Tier, Variant, Vary};
-use crate::policy::freshness::{self, Age, Standing, Strategy};
-use crate::policy::storage::Reply;
+use crate::policy::freshness::{self, Age, Strategy, Usability};
+use crate::policy::storage::ResponseFacts;
 use crate::policy::{forwarding, vary};
 
 /// Too short a freshness to be worth refreshing ahead of.
@@ -20,7 +20,7 @@ const SETTLED_AT_ONCE: usize = 64 * 1024;
 
 /// What is known so far about where a request's response is.
 #[derive(Clone)]
-pub struct Search {
+pub struct Lookup {
     pub(super) vary: Vary,
     pub(super) variant: Variant,
     /// A copy that this caller may use, at least to revalidate.
@@ -30,39 +30,44 @@ pub struct Search {
     pub(super) why: Forward,
 }
 
-impl Search {
-    fn varying(vary: Vary, ask: &Ask) -> Self {
+impl Lookup {
+    fn varying(vary: Vary, ask: &CacheRequest) -> Self {
         let why = if vary.names().is_empty() { Forward::UriMiss } else { Forward::VaryMiss };
         Self { variant: vary::variant(&vary, &ask.headers), vary, prior: None, seen: None, why }
     }
 
     /// Starts again, now that the key is known to vary on other headers.
-    pub(super) fn regroup(&mut self, vary: Vary, ask: &Ask) {
+    pub(super) fn regroup(&mut self, vary: Vary, ask: &CacheRequest) {
         *self = Self { seen: self.seen, ..Self::varying(vary, ask) };
     }
 
     /// Takes note of an entry for the right variant.
-    pub(super) fn consider(&mut self, entry: Arc<Entry>, standing: Standing) {
+    pub(super) fn consider(&mut self, entry: Arc<Entry>, usability: Usability) {
         self.seen = Some(entry.id);
-        self.prior = (standing < Standing::Gone).then_some(entry);
+        self.prior = (usability < Usability::Gone).then_some(entry);
         self.why = if self.prior.is_some() { Forward::Stale } else { Forward::UriMiss };
     }
 }
 
 impl Engine {
     /// Answers from L1 without waiting, if that is possible. `now` is when the request came.
-    pub fn hit(self: &Arc<Self>, ask: &Ask, now: Millis) -> Result<Answer, Search> {
-        let (search, standing) = self.look(ask, self.l1.get_for_hit(ask.key.as_bytes()), now);
-        let answer = self.serve_as_is(ask, &search, standing, now).and_then(|entry| {
+    pub fn hit(self: &Arc<Self>, ask: &CacheRequest, now: Millis) -> Result<Answer, Lookup> {
+        let (search, usability) = self.look(ask, self.l1.get_for_hit(ask.key.as_bytes()), now);
+        let answer = self.serve_as_is(ask, &search, usability, now).and_then(|entry| {
             let outcome = Outcome::Hit { tier: Tier::L1, ttl: entry.ttl(now) };
             respond::from_entry(entry, ask, outcome, now).ok()
         });
         answer.ok_or(search)
     }
 
-    pub(super) fn look(&self, ask: &Ask, slot: Option<Slot>, now: Millis) -> (Search, Standing) {
+    pub(super) fn look(
+        &self,
+        ask: &CacheRequest,
+        slot: Option<Slot>,
+        now: Millis,
+    ) -> (Lookup, Usability) {
         let vary = slot.as_ref().map(|slot| slot.entries()[0].envelope.vary.clone());
-        let mut search = Search::varying(vary.unwrap_or_default(), ask);
+        let mut search = Lookup::varying(vary.unwrap_or_default(), ask);
         let is_ours = |entry: &Arc<Entry>| entry.envelope.variant == search.variant;
         let entry = match slot {
             Some(Slot::One(entry)) => Some(entry).filter(is_ours),
@@ -71,28 +76,29 @@ impl Engine {
         };
         let Some(entry) = entry.and_then(|entry| self.on_current_terms(entry, &ask.route, now))
         else {
-            return (search, Standing::Gone);
+            return (search, Usability::Gone);
         };
         let cut_off =
             ask.route.rules.stale.strategy == Strategy::Mutex && self.fleet.is_cut_off(now);
-        let standing = if cut_off { Standing::Gone } else { self.standing(&entry, ask, now, now) };
-        search.consider(entry, standing);
-        (search, standing)
+        let usability =
+            if cut_off { Usability::Gone } else { self.usability(&entry, ask, now, now) };
+        search.consider(entry, usability);
+        (search, usability)
     }
 
     /// What `entry` is good for, for `ask`. It counts as fresh if it was so at `asked`, so that a
     /// request which has waited for a fetch can use it however short its lifetime.
-    pub(super) fn standing(
+    pub(super) fn usability(
         &self,
         entry: &Entry,
-        ask: &Ask,
+        ask: &CacheRequest,
         asked: Millis,
         now: Millis,
-    ) -> Standing {
+    ) -> Usability {
         if self.is_valid(entry, now) {
-            standing_if_valid(entry, ask, asked, now)
+            usability_if_valid(entry, ask, asked, now)
         } else {
-            Standing::Gone
+            Usability::Gone
         }
     }
 
@@ -105,14 +111,14 @@ impl Engine {
     /// The entry that a client gets without waiting, if any. Starts its refresh if one is due.
     pub(super) fn serve_as_is<'s>(
         self: &Arc<Self>,
-        ask: &Ask,
-        search: &'s Search,
-        standing: Standing,
+        ask: &CacheRequest,
+        search: &'s Lookup,
+        usability: Usability,
         now: Millis,
     ) -> Option<&'s Arc<Entry>> {
-        let entry = search.prior.as_ref().filter(|_| standing <= Standing::Stale)?;
+        let entry = search.prior.as_ref().filter(|_| usability <= Usability::Stale)?;
         let hot = self.hot_keys.count(entry, now);
-        if standing == Standing::Fresh && !(hot && is_near_expiry(entry, now)) {
+        if usability == Usability::Fresh && !(hot && is_near_expiry(entry, now)) {
             return Some(entry);
         }
         let note =
@@ -120,10 +126,10 @@ impl Engine {
         // With no refresh to come, stale would be served for the whole of its window.
         if forwarding::forbids_storing(&ask.headers) || matches!(note, Some(Kind::Unshared { .. }))
         {
-            return (standing == Standing::Fresh).then_some(entry);
+            return (usability == Usability::Fresh).then_some(entry);
         }
         if note.is_none() && entry.claim_refresh(now) {
-            self.refresh(ask, search, standing);
+            self.refresh(ask, search, usability);
         }
         Some(entry)
     }
@@ -141,14 +147,14 @@ impl Engine {
             return Some(entry);
         }
         let (headers, age) = (envelope.header_map(), envelope.terms.age_on_arrival);
-        let reply = Reply {
+        let reply = ResponseFacts {
             status: envelope.status,
             headers: &headers,
             directives: &route.rules.directives(&headers),
             meaning: envelope.terms.meaning,
             age: Age { claimed: age, corrected: age },
             received: time::unix_now() - (now - entry.arrived()),
-            heat: self.hot_keys.heat(Some(&entry.pulse), 0),
+            heat: self.hot_keys.heat(Some(&entry.hit_rate), 0),
             pinned,
             draw: fastrand::f64(),
         };
@@ -171,13 +177,18 @@ impl Engine {
     }
 }
 
-/// [`Engine::standing`], for an entry that no purge can concern.
-pub(super) fn standing_if_valid(entry: &Entry, ask: &Ask, asked: Millis, now: Millis) -> Standing {
+/// [`Engine::usability`], for an entry that no purge can concern.
+pub(super) fn usability_if_valid(
+    entry: &Entry,
+    ask: &CacheRequest,
+    asked: Millis,
+    now: Millis,
+) -> Usability {
     if entry.envelope.terms.audience < ask.caller.needs {
-        return Standing::Gone;
+        return Usability::Gone;
     }
     let at = if entry.is_softly_purged() { now } else { asked };
-    freshness::standing(&entry.envelope.terms.lifetime, entry.expiry(), at - entry.born)
+    freshness::usability(&entry.envelope.terms.lifetime, entry.expiry(), at - entry.born)
 }
 
 /// Whether a refresh must start now to land in time: the margin allows for a slower fetch than the
@@ -188,5 +199,5 @@ fn is_near_expiry(entry: &Entry, now: Millis) -> bool {
     if left > span * 3 / 4 || span < LEAST_SPAN {
         return false;
     }
-    left <= entry.envelope.took * 5 / 4 + (span / 20).max(2 * entry.pulse.gap()).max(50)
+    left <= entry.envelope.took * 5 / 4 + (span / 20).max(2 * entry.hit_rate.gap()).max(50)
 }

@@ -1,6 +1,6 @@
 //! The engine: answering a request from L1, L2 or the origin.
 //!
-//! A request is an [`Ask`]. `lookup` finds what L1 has for it, and a hit ends there. Otherwise
+//! A request is an [`CacheRequest`]. `lookup` finds what L1 has for it, and a hit ends there. Otherwise
 //! `resolve` has it wait on a `flight`, which reads L2 or takes the lease (`shared`), and lets
 //! `fill` fetch and store. `rescue` covers failures, and `respond` shapes the result for the client.
 
@@ -37,10 +37,10 @@ use arc_swap::ArcSwap;
 use tokio::sync::Semaphore;
 use tokio_util::task::TaskTracker;
 
-pub use ask::{Ask, Head};
+pub use ask::{CacheRequest, Head};
 pub use explain::Explanation;
 pub use heat::HotKey;
-pub use lookup::Search;
+pub use lookup::Lookup;
 pub use pins::Pin;
 pub use respond::Answer;
 pub use routes::{Route, Routes};
@@ -85,8 +85,8 @@ impl Engine {
             let (guards, pins) = (guards.clone(), pins.clone());
             move |news| match news {
                 News::Learned { guard, id } => guards.learned(guard, id),
-                News::Changed | News::Lapse => {
-                    guards.look_again(matches!(news, News::Lapse));
+                News::Changed | News::Resync => {
+                    guards.look_again(matches!(news, News::Resync));
                     pins.look_again();
                 }
             }

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
-use super::Ask;
+use super::CacheRequest;
 use super::entry::Entry;
 use crate::model::time::{MINUTE, Millis, SECOND};
 use crate::model::{Audience, Error, Reason, Variant};
@@ -63,7 +63,7 @@ impl Note {
         self.written + self.kind.span()
     }
 
-    pub fn concerns(&self, ask: &Ask) -> bool {
+    pub fn concerns(&self, ask: &CacheRequest) -> bool {
         ask.caller.needs >= self.needs
     }
 }
@@ -73,27 +73,33 @@ pub struct Notes(DashMap<u64, Note, foldhash::fast::RandomState>);
 
 impl Notes {
     /// A hash with a secret seed will do, since a note never decides whose response a request gets.
-    fn name(&self, ask: &Ask, variant: Variant) -> u64 {
+    fn name(&self, ask: &CacheRequest, variant: Variant) -> u64 {
         self.0.hasher().hash_one((ask.key.as_bytes(), variant))
     }
 
     /// Whoever's request it came from.
-    pub fn any(&self, ask: &Ask, variant: Variant) -> Option<Note> {
+    pub fn any(&self, ask: &CacheRequest, variant: Variant) -> Option<Note> {
         self.0.get(&self.name(ask, variant)).map(|note| *note)
     }
 
-    fn latest(&self, ask: &Ask, variant: Variant) -> Option<Note> {
+    fn latest(&self, ask: &CacheRequest, variant: Variant) -> Option<Note> {
         self.any(ask, variant).filter(|note| note.concerns(ask))
     }
 
-    pub fn active(&self, ask: &Ask, variant: Variant, marks: &Marks, now: Millis) -> Option<Note> {
+    pub fn active(
+        &self,
+        ask: &CacheRequest,
+        variant: Variant,
+        marks: &Marks,
+        now: Millis,
+    ) -> Option<Note> {
         let is_void = |note: &Note| {
             note.tick != marks.tick() && marks.since(note.tick, &ask.subject(&[])) != Purged::No
         };
         self.latest(ask, variant).filter(|note| now < note.until() && !is_void(note))
     }
 
-    pub fn failures_in_a_row(&self, ask: &Ask, variant: Variant, now: Millis) -> u32 {
+    pub fn failures_in_a_row(&self, ask: &CacheRequest, variant: Variant, now: Millis) -> u32 {
         match self.latest(ask, variant) {
             Some(Note { kind: Kind::Failed { in_a_row, .. }, written, .. })
                 if now - written < FAILURE_MEMORY =>
@@ -105,7 +111,7 @@ impl Notes {
     }
 
     /// When full, a new key goes without: its requests then queue, which is slower but right.
-    pub fn write(&self, ask: &Ask, variant: Variant, mut note: Note) {
+    pub fn write(&self, ask: &CacheRequest, variant: Variant, mut note: Note) {
         let name = self.name(ask, variant);
         if let Some(mut old) = self.0.get_mut(&name) {
             if old.kind == note.kind && note.written < old.until() && old.needs < note.needs {
@@ -118,12 +124,12 @@ impl Notes {
         }
     }
 
-    pub fn clear(&self, ask: &Ask, variant: Variant) {
+    pub fn clear(&self, ask: &CacheRequest, variant: Variant) {
         self.0.remove_if(&self.name(ask, variant), |_, note| note.concerns(ask));
     }
 
     /// A new entry also settles the matter for every caller who may read it.
-    pub fn clear_for(&self, entry: &Entry, ask: &Ask, variant: Variant) {
+    pub fn clear_for(&self, entry: &Entry, ask: &CacheRequest, variant: Variant) {
         self.0.remove_if(&self.name(ask, variant), |_, note| {
             note.needs <= entry.envelope.terms.audience
         });

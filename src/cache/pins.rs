@@ -18,11 +18,11 @@ use tokio::time::timeout;
 use super::ask::Purpose;
 use super::resolve::is_pinned_and_current;
 use super::respond::Served;
-use super::{Ask, BadTarget, Engine};
+use super::{BadTarget, CacheRequest, Engine};
 use crate::model::time::{self, HOUR, MINUTE, Millis, SECOND};
 use crate::model::{Event, Variant, Vary};
-use crate::policy::freshness::Standing;
-use crate::policy::url::Typed;
+use crate::policy::freshness::Usability;
+use crate::policy::url::UserUrl;
 use crate::policy::vary;
 use crate::purge::Receipt;
 use crate::store::{Fields, StoreError};
@@ -67,7 +67,7 @@ impl Change {
 struct Timer {
     url: String,
     every: Millis,
-    ask: Ask,
+    ask: CacheRequest,
 }
 
 #[derive(Default)]
@@ -111,8 +111,8 @@ impl Engine {
 
     /// Pins `url`, or unpins it if there is no interval.
     pub async fn set_pin(&self, url: &str, every: Option<Duration>) -> Result<Receipt, BadTarget> {
-        let typed =
-            Typed::parse(url).map_err(|problem| BadTarget::Malformed(format!("url {problem}")))?;
+        let typed = UserUrl::parse(url)
+            .map_err(|problem| BadTarget::Malformed(format!("url {problem}")))?;
         let (url, every) = (typed.to_absolute_text(), every.map(time::millis));
         if let Some(every) = every {
             self.check_pin(&url, every)?;
@@ -144,7 +144,7 @@ impl Engine {
 
     fn check_pin(&self, url: &str, every: Millis) -> Result<(), BadTarget> {
         let asks = self.routes().asks_for(url, &HeaderMap::new(), Purpose::Pin { every })?;
-        match asks.iter().any(Ask::is_cacheable) {
+        match asks.iter().any(CacheRequest::is_cacheable) {
             true => Ok(()),
             false => Err(BadTarget::Unknown("no route caches this URL".into())),
         }
@@ -194,9 +194,11 @@ impl Engine {
         problems.retain(|url, _| changes.get(url).is_some_and(|change| change.every > 0));
         for (url, &Change { every, .. }) in changes.iter().filter(|(_, change)| change.every > 0) {
             match routes.asks_for(url, &HeaderMap::new(), Purpose::Pin { every }) {
-                Ok(asks) => timers.extend(asks.into_iter().filter(Ask::is_cacheable).map(|ask| {
-                    (ask.key.as_bytes().to_vec(), Timer { url: url.clone(), every, ask })
-                })),
+                Ok(asks) => {
+                    timers.extend(asks.into_iter().filter(CacheRequest::is_cacheable).map(|ask| {
+                        (ask.key.as_bytes().to_vec(), Timer { url: url.clone(), every, ask })
+                    }))
+                }
                 Err(problem) => _ = problems.insert(url.clone(), problem.to_string()),
             }
         }
@@ -264,8 +266,8 @@ impl Engine {
 
     fn is_due(&self, timer: &Timer, now: Millis) -> bool {
         // Each look counts as a request, which keeps a pinned key in L1 with no traffic.
-        let (search, standing) = self.look(&timer.ask, self.l1.get(timer.ask.key.as_bytes()), now);
-        standing != Standing::Fresh
+        let (search, usability) = self.look(&timer.ask, self.l1.get(timer.ask.key.as_bytes()), now);
+        usability != Usability::Fresh
             || !search.prior.is_some_and(|entry| is_pinned_and_current(&entry, timer.every, now))
     }
 

@@ -12,7 +12,7 @@ use crate::model::time::{self};
 use crate::model::{Audience, Meaning, Reason};
 use crate::model::{Lifetime, Terms, Variant, Vary};
 use crate::origin::Reply;
-use crate::policy::freshness::{Age, Standing};
+use crate::policy::freshness::{Age, Usability};
 use crate::policy::storage::{self, Ignorable};
 use crate::policy::{range, tags, vary};
 
@@ -61,14 +61,16 @@ impl Engine {
         // If one clock is ahead of the origin's, the other must not make responses look old.
         let received = time::unix_now().min(self.store.unix_now());
         let waiters = job.flight.as_ref().map_or(0, |flight| flight.waiters.load(Relaxed));
-        let reply = storage::Reply {
+        let reply = storage::ResponseFacts {
             status,
             headers: &head.headers,
             directives: &directives,
             meaning: *meaning,
             age: Age::of(&head.headers, arrived - sent, received),
             received,
-            heat: self.hot_keys.heat(job.search.prior.as_ref().map(|prior| &prior.pulse), waiters),
+            heat: self
+                .hot_keys
+                .heat(job.search.prior.as_ref().map(|prior| &prior.hit_rate), waiters),
             pinned: self.pins.covers_variant(ask.key.as_bytes(), &vary, variant),
             draw: fastrand::f64(),
         };
@@ -99,7 +101,7 @@ impl Engine {
         let now = time::now();
         let has_stale = job.search.prior.as_ref().is_some_and(|prior| {
             prior.envelope.terms.meaning != Meaning::Failure
-                && self.standing(prior, &job.ask, now, now) <= Standing::StaleIfError
+                && self.usability(prior, &job.ask, now, now) <= Usability::StaleIfError
         });
         has_stale || !(is_storable || is_try_later && job.ask.caller.identified)
     }

@@ -3,10 +3,10 @@
 use http::{HeaderValue, header};
 
 use super::respond::{Answer, Served};
-use super::{Ask, Engine, Search};
+use super::{CacheRequest, Engine, Lookup};
 use crate::config::Fallback;
 use crate::model::{Body, Error, Forward, Meaning, Outcome, Response, time};
-use crate::policy::freshness::Standing;
+use crate::policy::freshness::Usability;
 
 pub(super) struct Failure<Reply = Served> {
     pub error: Error,
@@ -27,13 +27,13 @@ impl<Reply> From<Error> for Failure<Reply> {
 }
 
 impl Engine {
-    pub(super) fn rescue(&self, ask: &Ask, search: Search, failure: Failure) -> Served {
+    pub(super) fn rescue(&self, ask: &CacheRequest, search: Lookup, failure: Failure) -> Served {
         let (error, now) = (failure.error, time::now());
         // The copy is judged afresh, since a purge may have come during the wait.
         let in_l1 = self.look(ask, self.l1.peek(ask.key.as_bytes()), now).0.prior;
         let stale = in_l1.into_iter().chain(search.prior).find(|entry| {
             entry.envelope.terms.meaning != Meaning::Failure
-                && self.standing(entry, ask, now, now) <= Standing::StaleIfError
+                && self.usability(entry, ask, now, now) <= Usability::StaleIfError
         });
         match stale.filter(|_| error.is_transient()) {
             Some(entry) => {
@@ -47,7 +47,7 @@ impl Engine {
 }
 
 pub(super) fn without_stale<Reply: From<Answer>>(
-    ask: &Ask,
+    ask: &CacheRequest,
     why: Forward,
     failure: Failure<Reply>,
 ) -> Reply {

@@ -9,14 +9,14 @@ use super::ask::Purpose;
 use super::entry::Entry;
 use super::flight::{Joined, Landing, Source};
 use super::job::{Conclusion, Job, Manner};
-use super::lookup::standing_if_valid;
+use super::lookup::usability_if_valid;
 use super::notes::{Kind, Note};
 use super::rescue::Failure;
 use super::respond::{Answer, Served};
-use super::{Ask, Engine, Search};
+use super::{CacheRequest, Engine, Lookup};
 use crate::model::time::{self, Millis};
 use crate::model::{Error, Forward, Meaning, Outcome, Reason, Tier};
-use crate::policy::freshness::Standing;
+use crate::policy::freshness::Usability;
 use crate::policy::{directives, forwarding, vary};
 use crate::store;
 
@@ -32,22 +32,22 @@ struct Arrival {
 
 impl Engine {
     /// Answers a GET or HEAD that [`Self::hit`] could not.
-    pub async fn miss(self: Arc<Self>, ask: Arc<Ask>, mut search: Search) -> Answer {
+    pub async fn miss(self: Arc<Self>, ask: Arc<CacheRequest>, mut search: Lookup) -> Answer {
         let found = within_wait_timeout(&ask, pin!(self.find(&ask, &mut search))).await;
         let served = found.unwrap_or_else(|failure| self.rescue(&ask, search, failure));
         self.deliver(&ask, served).await
     }
 
     /// For the gateway's own requests, which have no client to shape a response for.
-    pub(super) async fn fetch_own(self: &Arc<Self>, ask: Ask) -> Result<Served, Error> {
+    pub(super) async fn fetch_own(self: &Arc<Self>, ask: CacheRequest) -> Result<Served, Error> {
         let (mut search, _) = self.look(&ask, self.l1.get(ask.key.as_bytes()), time::now());
         self.find(&Arc::new(ask), &mut search).await.map_err(|failure| failure.error)
     }
 
     async fn find(
         self: &Arc<Self>,
-        ask: &Arc<Ask>,
-        search: &mut Search,
+        ask: &Arc<CacheRequest>,
+        search: &mut Lookup,
     ) -> Result<Served, Failure> {
         let arrival = Arrival { at: time::now(), tick: self.fleet.marks.tick() };
         if let Some(entry) = search.prior.clone() {
@@ -98,8 +98,8 @@ impl Engine {
     /// Serves `entry` if it will do for `ask`, and otherwise notes what it shows.
     fn take(
         self: &Arc<Self>,
-        ask: &Ask,
-        search: &mut Search,
+        ask: &CacheRequest,
+        search: &mut Lookup,
         entry: Arc<Entry>,
         source: Source,
         arrival: Arrival,
@@ -112,21 +112,21 @@ impl Engine {
         if envelope.variant != search.variant {
             return None;
         }
-        let standing = match source {
+        let usability = match source {
             // A fetch that began after the request did is as new as the request can ask for. This
             // is what ends the wait when a key is purged without pause.
             Source::Origin { tick, sent }
                 if tick >= arrival.tick && sent >= arrival.at && !self.is_valid(&entry, now) =>
             {
-                standing_if_valid(&entry, ask, arrival.at.max(sent), now)
+                usability_if_valid(&entry, ask, arrival.at.max(sent), now)
             }
-            Source::Origin { sent, .. } => self.standing(&entry, ask, arrival.at.max(sent), now),
-            _ => self.standing(&entry, ask, now, now),
+            Source::Origin { sent, .. } => self.usability(&entry, ask, arrival.at.max(sent), now),
+            _ => self.usability(&entry, ask, now, now),
         };
-        search.consider(entry.clone(), standing);
+        search.consider(entry.clone(), usability);
         let will_do = match ask.purpose {
-            Purpose::Client => self.serve_as_is(ask, search, standing, now).is_some(),
-            _ if standing != Standing::Fresh => false,
+            Purpose::Client => self.serve_as_is(ask, search, usability, now).is_some(),
+            _ if usability != Usability::Fresh => false,
             Purpose::Refresh | Purpose::Warm { refresh: false } => true,
             Purpose::Warm { refresh: true } => {
                 !matches!(source, Source::L1) && entry.arrived() >= arrival.at
@@ -138,7 +138,7 @@ impl Engine {
             Source::L1 => Outcome::Hit { tier: Tier::L1, ttl: entry.ttl(now) },
             Source::L2 => Outcome::Hit { tier: Tier::L2, ttl: entry.ttl(now) },
             Source::OtherNode | Source::Origin { .. } => {
-                entry.pulse.count_miss(true);
+                entry.hit_rate.count_miss(true);
                 Outcome::Collapsed(why)
             }
         };
@@ -147,8 +147,8 @@ impl Engine {
 
     async fn only_if_cached(
         self: &Arc<Self>,
-        ask: &Ask,
-        search: &mut Search,
+        ask: &CacheRequest,
+        search: &mut Lookup,
         arrival: Arrival,
     ) -> Result<Served, Failure> {
         let entry = Box::pin(self.peek_l2(ask, search)).await.entry;
@@ -159,8 +159,8 @@ impl Engine {
     /// Fetches with no flight and no lease. If the reply can be stored after all, L1 gets it.
     async fn fetch_alone(
         self: &Arc<Self>,
-        ask: &Arc<Ask>,
-        search: &Search,
+        ask: &Arc<CacheRequest>,
+        search: &Lookup,
     ) -> Result<Served, Failure> {
         let (client, mut own) = oneshot::channel();
         let mut job = Job::new(
@@ -200,7 +200,7 @@ impl Engine {
 
 /// `wait` comes pinned, since a future that is passed by value is stored twice.
 pub(super) async fn within_wait_timeout<T, Reply>(
-    ask: &Ask,
+    ask: &CacheRequest,
     wait: Pin<&mut impl Future<Output = Result<T, Failure<Reply>>>>,
 ) -> Result<T, Failure<Reply>> {
     match ask.route.settings.wait_timeout.filter(|_| ask.is_read()) {
@@ -228,7 +228,12 @@ fn was_never_fresh(entry: &Entry) -> bool {
     terms.lifetime.while_revalidate == 0 && terms.lifetime.fresh <= age_when_asked
 }
 
-fn shared_failure(ask: &Ask, why: Forward, error: Error, reply: Option<&Arc<Entry>>) -> Failure {
+fn shared_failure(
+    ask: &CacheRequest,
+    why: Forward,
+    error: Error,
+    reply: Option<&Arc<Entry>>,
+) -> Failure {
     let is_for_us = |reply: &&Arc<Entry>| {
         let envelope = &reply.envelope;
         envelope.terms.audience >= ask.caller.needs

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
 use super::entry::Entry;
 use super::heads::{self, Shape};
-use super::{Ask, Engine};
+use super::{CacheRequest, Engine};
 use crate::model::time::{self, Millis};
 use crate::model::{
     Body, CACHE_STATUS, Error, Forward, Header, Meaning, Outcome, Reason, Recent, Response,
@@ -67,7 +67,7 @@ pub(super) enum Lacks {
 
 pub(super) fn from_entry(
     entry: &Entry,
-    ask: &Ask,
+    ask: &CacheRequest,
     outcome: Outcome,
     now: Millis,
 ) -> Result<Answer, Lacks> {
@@ -80,7 +80,8 @@ pub(super) fn from_entry(
     let age = (now - entry.born).max(0) / time::SECOND;
     let shape = Shape { serial: entry.serial, coding, age, outcome };
     let build = || headers_of(entry, &shape);
-    let mut headers = if entry.pulse.is_hot() { heads::get(&shape, now, build) } else { build() };
+    let mut headers =
+        if entry.hit_rate.is_hot() { heads::get(&shape, now, build) } else { build() };
     let outcome = shape.outcome;
 
     let (mut status, mut body) = (envelope.status, body.clone());
@@ -121,7 +122,7 @@ struct Wants<'a> {
 }
 
 impl<'a> Wants<'a> {
-    fn of(ask: &'a Ask) -> Self {
+    fn of(ask: &'a CacheRequest) -> Self {
         let mut wants = Self::default();
         for (name, value) in &ask.headers {
             wants.coding |= name == header::ACCEPT_ENCODING;
@@ -184,7 +185,11 @@ fn cut_to_range(range: &HeaderValue, headers: &mut HeaderMap, body: &mut Bytes) 
 
 impl Engine {
     /// Shapes what was served, first making the coding that the client wants if it is missing.
-    pub(super) async fn deliver(self: &Arc<Self>, ask: &Arc<Ask>, served: Served) -> Answer {
+    pub(super) async fn deliver(
+        self: &Arc<Self>,
+        ask: &Arc<CacheRequest>,
+        served: Served,
+    ) -> Answer {
         let (entry, outcome, withheld) = match served {
             Served::Answer(answer) => return answer,
             Served::Entry { entry, outcome, withheld } => (entry, outcome, withheld),

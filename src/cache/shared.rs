@@ -14,7 +14,7 @@ use super::flight::{Landing, Source, known_tags};
 use super::job::{Conclusion, Job};
 use super::notes::{FAILURE_MEMORY, Kind, Note};
 use super::resolve::backing_off;
-use super::{Ask, Engine, Search};
+use super::{CacheRequest, Engine, Lookup};
 use crate::model::time::{self, HOUR, Millis};
 use crate::model::{Audience, Envelope, Error, Stamp, packed};
 use crate::policy::coding::Coding;
@@ -188,8 +188,8 @@ impl Engine {
     /// `tick` is from before it was read.
     async fn adopt(
         &self,
-        ask: &Ask,
-        search: &Search,
+        ask: &CacheRequest,
+        search: &Lookup,
         stored: Stored,
         tick: u64,
     ) -> Option<Arc<Entry>> {
@@ -219,7 +219,7 @@ impl Engine {
     }
 
     /// Reads L2 without taking a lease.
-    pub(super) async fn peek_l2(&self, ask: &Ask, search: &mut Search) -> Peek {
+    pub(super) async fn peek_l2(&self, ask: &CacheRequest, search: &mut Lookup) -> Peek {
         for _ in 0..2 {
             let Some(redis) = self.store.online() else { break };
             let (tick, now) = (self.fleet.marks.tick(), time::now());
@@ -281,7 +281,7 @@ impl Engine {
 }
 
 /// The longest that another node's fetch can take: its queue, its head, its body and a takeover.
-fn lease_wait_deadline(ask: &Ask, redis: &Redis) -> Millis {
+fn lease_wait_deadline(ask: &CacheRequest, redis: &Redis) -> Millis {
     let origin = &ask.route.endpoint.origin.settings;
     time::now() + time::millis(origin.max_wait + 2 * origin.timeout + redis.lease_time())
 }

@@ -9,7 +9,7 @@ use crate::guard::{Guard, Ids};
 use crate::model::{Event, Target};
 use crate::policy::routing::host_of;
 use crate::policy::tags;
-use crate::policy::url::Typed;
+use crate::policy::url::UserUrl;
 use crate::purge::MAX_EVENTS;
 
 /// What is wrong with a URL, a route or a pin that a person has named.
@@ -79,7 +79,7 @@ impl Routes {
         }
         let mut targets: Vec<_> = all.then(Target::everything).into_iter().collect();
         for (index, url) in urls.iter().enumerate() {
-            let url = Typed::parse(url)
+            let url = UserUrl::parse(url)
                 .map_err(|problem| Malformed(format!("urls[{index}] {problem}")))?;
             // Whoever writes this means the prefix, and purging too much is the lesser harm.
             let as_prefix =
@@ -119,14 +119,14 @@ impl Routes {
     /// A URL in `selection` that no route caches, which is probably a slip.
     pub fn uncached_url<'s>(&self, selection: &'s Selection) -> Option<&'s str> {
         let is_uncached = |url: &&String| {
-            Typed::parse(url)
+            UserUrl::parse(url)
                 .is_ok_and(|url| !url.path.ends_with("/*") && self.url_targets(&url).is_empty())
         };
         selection.urls.iter().find(is_uncached).map(String::as_str)
     }
 
     /// `url` as each route that caches it would key it.
-    pub(super) fn url_targets(&self, url: &Typed) -> Vec<Target> {
+    pub(super) fn url_targets(&self, url: &UserUrl) -> Vec<Target> {
         let serving = self.serving(url.authority.as_deref(), &url.path).into_iter();
         let target = |(_, route): (&str, &Arc<Route>)| {
             let settings = &route.settings;
@@ -142,7 +142,7 @@ impl Routes {
         targets
     }
 
-    pub(super) fn guarded_ids(&self, url: &Typed) -> Vec<(Arc<Guard>, Ids)> {
+    pub(super) fn guarded_ids(&self, url: &UserUrl) -> Vec<(Arc<Guard>, Ids)> {
         let ids = |(_, route): (&str, &Arc<Route>)| {
             let guard = route.guard.clone()?;
             let ids = route.with_parameters(&url.path, |parameters| {
@@ -155,7 +155,7 @@ impl Routes {
 }
 
 fn prefix_targets(prefix: &str) -> Result<Vec<Target>, &'static str> {
-    let prefix = Typed::parse(prefix)?;
+    let prefix = UserUrl::parse(prefix)?;
     let path = prefix.path.strip_suffix("/*").unwrap_or(&prefix.path);
     if prefix.query.is_some() || path.contains('*') {
         return Err("must be whole path segments, with no query and a * only as the last segment");

@@ -11,13 +11,13 @@ use tokio::io::AsyncWriteExt;
 use tokio_util::io::InspectReader;
 
 use super::respond::Answer;
-use super::{Ask, Engine};
+use super::{CacheRequest, Engine};
 use crate::model::{Body, Forward, Outcome, Reason, time};
 use crate::origin::{OriginBody, Reply};
 
 impl Engine {
     /// Answers a WebSocket handshake, and joins the two connections if the origin accepts it.
-    pub async fn upgrade(self: Arc<Self>, ask: Arc<Ask>, client: OnUpgrade) -> Answer {
+    pub async fn upgrade(self: Arc<Self>, ask: Arc<CacheRequest>, client: OnUpgrade) -> Answer {
         let with_upgrade = |mut headers: HeaderMap| {
             headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
             headers.insert(header::UPGRADE, HeaderValue::from_static("websocket"));

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::ask::Purpose;
 use super::respond::Served;
-use super::{Ask, Engine, Routes};
+use super::{CacheRequest, Engine, Routes};
 use crate::model::time::{self, MINUTE, Millis, SECOND};
 use crate::model::{Error, Meaning, Outcome, Reason};
 use crate::store::{self, StoreError};
@@ -217,7 +217,7 @@ impl Engine {
         worst
     }
 
-    async fn warm_ask(self: &Arc<Self>, ask: Ask) -> Result<Count, (Count, String)> {
+    async fn warm_ask(self: &Arc<Self>, ask: CacheRequest) -> Result<Count, (Count, String)> {
         if !ask.is_cacheable() {
             let reason = if ask.route.settings.cache { Reason::Request } else { Reason::CacheOff };
             return Err((Count::Skipped, reason.describe(None)));

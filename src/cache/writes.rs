@@ -5,15 +5,19 @@ use std::sync::Arc;
 use http::{HeaderValue, Method, StatusCode, header};
 
 use super::respond::Answer;
-use super::{Ask, Engine};
+use super::{CacheRequest, Engine};
 use crate::guard::{Guard, Ids};
 use crate::model::{Error, Event, Forward, Reason, Target};
 use crate::origin::Upload;
-use crate::policy::url::Typed;
+use crate::policy::url::UserUrl;
 use crate::policy::{location, tags};
 
 impl Engine {
-    pub(super) async fn write(self: Arc<Self>, ask: Arc<Ask>, upload: Option<Upload>) -> Answer {
+    pub(super) async fn write(
+        self: Arc<Self>,
+        ask: Arc<CacheRequest>,
+        upload: Option<Upload>,
+    ) -> Answer {
         // In a task of its own, so that the purge follows the write even if the client leaves.
         let write = self.tasks.clone().spawn(async move {
             let answer = self.relay(&ask, upload, Forward::Method, Reason::Method).await;
@@ -28,7 +32,11 @@ impl Engine {
     }
 
     /// What a write purges (RFC 9111 §4.4, RFC 9875 §3), and the ids that it shows to exist.
-    fn effects_of(&self, ask: &Ask, answer: &Answer) -> (Vec<Event>, Vec<(Arc<Guard>, Ids)>) {
+    fn effects_of(
+        &self,
+        ask: &CacheRequest,
+        answer: &Answer,
+    ) -> (Vec<Event>, Vec<(Arc<Guard>, Ids)>) {
         let (status, response) = (answer.response.status(), answer.response.headers());
         let soft = match answer.outcome.error() {
             _ if status.is_success() || status.is_redirection() => false,
@@ -42,9 +50,9 @@ impl Engine {
             location::on_same_site(ask.authority(), ask.url(), reference)
         };
         let typed = |url: &str| {
-            Typed::parse(url)
+            UserUrl::parse(url)
                 .ok()
-                .map(|typed| Typed { authority: Some(ask.authority().into()), ..typed })
+                .map(|typed| UserUrl { authority: Some(ask.authority().into()), ..typed })
         };
         let [created, described] =
             [header::LOCATION, header::CONTENT_LOCATION].map(|name| typed(&named(name)?));
@@ -63,7 +71,7 @@ impl Engine {
         (events, existing.flat_map(|url| routes.guarded_ids(&url)).collect())
     }
 
-    pub(super) fn learn_from_read(self: &Arc<Self>, ask: &Ask) {
+    pub(super) fn learn_from_read(self: &Arc<Self>, ask: &CacheRequest) {
         let ids = ask.guarded_ids();
         let Some(guard) = ask.route.guard.clone().filter(|guard| guard.has(&ids) == Some(false))
         else {

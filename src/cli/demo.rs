@@ -85,7 +85,7 @@ Levee is in front of a sample API that takes a second for each answer. Watch Cac
   curl -i -X PUT {gateway}/products/1
   {levee} purge --tag products{at}
 
-  # A private response is never shared. Ask why:
+  # A private response is never shared. CacheRequest why:
   curl -i {gateway}/me
   {levee} explain /me{at}
 

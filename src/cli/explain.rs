@@ -35,7 +35,7 @@ impl Explain {
 fn describe(explanation: &Explanation) -> String {
     let Explanation { route, key, tiers, entry, summary, mend, .. } = explanation;
     let mut rows = vec![
-        ("mend", mend.clone().unwrap_or_default()),
+        ("fix", mend.clone().unwrap_or_default()),
         ("route", route.clone()),
         ("key", format!("{}{}", key.host, key.url)),
         ("keyed on", key.headers.join(", ")),

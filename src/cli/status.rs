@@ -80,7 +80,7 @@ fn describe_route(route: &RouteStatus) -> Vec<String> {
         route.reasons.iter().filter(|_| route.hit_ratio.is_some_and(|ratio| ratio < POOR_HIT_RATIO))
     {
         lines.push(format!("  {} x {}", advice.requests, advice.meaning));
-        lines.push(format!("    mend: {}", advice.mend));
+        lines.push(format!("    fix: {}", advice.mend));
     }
     lines
 }

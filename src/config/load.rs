@@ -99,7 +99,7 @@ fn explain(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     if message.starts_with("unknown field") {
         let unknown = quoted.next().unwrap_or_default();
-        let mend = match unknown {
+        let fix = match unknown {
             "ignore_query" | "sort_query" | "ignore_headers" | "ignore_cookies" => {
                 format!("it belongs in a route, as key.{unknown}")
             }
@@ -108,7 +108,7 @@ fn explain(message: &str) -> String {
             }
             _ => suggestion(unknown, &quoted.collect::<Vec<_>>()),
         };
-        return format!("unknown key; {mend}");
+        return format!("unknown key; {fix}");
     }
     if message.starts_with("missing field") {
         return format!("{} is missing; add it", quoted.next().unwrap_or_default());

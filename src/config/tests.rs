@@ -68,7 +68,7 @@ fn the_environment_overrides_the_file_and_flags_override_both() {
 }
 
 #[test]
-fn a_mistake_names_its_key_and_the_mend() {
+fn a_mistake_names_its_key_and_the_fix() {
     let route = "[[routes]]\nname = \"b\"\norigin = \"api\"\npath";
     for (added, expected) in [
         ("tll = 5", "routes[0].tll: unknown key; "),

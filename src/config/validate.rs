@@ -1,4 +1,4 @@
-//! Checks that involve more than one value. Each problem names its key and the mend.
+//! Checks that involve more than one value. Each problem names its key and the fix.
 
 use std::time::Duration;
 
@@ -174,11 +174,11 @@ fn check_route(config: &Config, route: &Route, problems: &mut Problems) {
     }
     let Some(origin) = config.origins.get(&route.origin) else {
         let known: Vec<_> = config.origins.keys().map(String::as_str).collect();
-        let mend = match known.is_empty() {
+        let fix = match known.is_empty() {
             true => format!("add an [origins.{}] table with its url", route.origin),
             false => suggestion(&route.origin, &known),
         };
-        return problems.add("origin", format!("no origin is called {:?}; {mend}", route.origin));
+        return problems.add("origin", format!("no origin is called {:?}; {fix}", route.origin));
     };
     check_privacy(route, origin, &route.header_rules(config, origin), problems);
 }

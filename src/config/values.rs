@@ -20,7 +20,7 @@ use crate::policy::tags::Template;
 const LONGEST: Duration = Duration::from_hours(24 * 366);
 const LARGEST_COUNT: f64 = 4e9;
 
-/// An error says what is wrong with the value and how to mend it.
+/// An error says what is wrong with the value and how to fix it.
 pub trait FromValue: Sized {
     fn from_value(value: &Value) -> Result<Self, String>;
 }

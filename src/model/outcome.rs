@@ -73,7 +73,7 @@ impl Reason {
         Self::OriginError,
     ];
 
-    /// The name, what it means, and the setting that would mend it.
+    /// The name, what it means, and the setting that would fix it.
     #[rustfmt::skip]
     fn words(self) -> (&'static str, &'static str, &'static str) {
         match self {
@@ -83,7 +83,7 @@ impl Reason {
             Self::Credentials => ("credentials", "the request has credentials, and the origin did not mark the response as shared", "add the header to key.headers for one entry per caller, list analytics cookies in key.ignore_cookies, or have the origin send Cache-Control: public"),
             Self::UnknownHeader => ("unknown-header", "the origin states no lifetime, and the request has a header that might change the response", "add the header to key.headers if it changes the response, or to key.ignore_headers if it does not"),
             Self::NoLifetime => ("no-lifetime", "the origin states no lifetime, and the route has no ttl for this status", "set ttl (or negative_ttl, for a 404) on the route, or have the origin send Cache-Control: max-age"),
-            Self::Expired => ("expired", "the response is stale on arrival (no-cache, max-age=0 or too old)", "set ttl and override_ttl = true on the route; no-cache can be mended only at the origin, or with ignore_response_headers on a route that keys on a credential"),
+            Self::Expired => ("expired", "the response is stale on arrival (no-cache, max-age=0 or too old)", "set ttl and override_ttl = true on the route; no-cache can be fixed only at the origin, or with ignore_response_headers on a route that keys on a credential"),
             Self::NoStore => ("no-store", "the origin sent Cache-Control: no-store", "change the origin; on a route that keys on a credential or has the gateway's own, list cache-control in ignore_response_headers"),
             Self::Private => ("private", "the origin sent Cache-Control: private", "key the route on its credentials with key.headers, and list cache-control in ignore_response_headers"),
             Self::SetCookie => ("set-cookie", "the response sets a cookie", "set key.ignore_cookies = true if the route needs no cookies"),
@@ -95,7 +95,7 @@ impl Reason {
             Self::TooManyTags => ("too-many-tags", "the response has more tags than a purge can track", "send fewer tags"),
             Self::BuffersFull => ("buffers-full", "running fetches already hold limits.max_buffered bytes", "raise limits.max_buffered"),
             Self::Coding => ("coding", "the stored body cannot be decoded for this client", "raise max_body, which also caps what is decompressed"),
-            Self::OriginError => ("origin-error", "the origin answered with an error", "mend the origin"),
+            Self::OriginError => ("origin-error", "the origin answered with an error", "fix the origin"),
         }
     }
 
@@ -107,7 +107,7 @@ impl Reason {
         self.words().1
     }
 
-    pub fn mend(self) -> &'static str {
+    pub fn fix(self) -> &'static str {
         self.words().2
     }
 

@@ -139,7 +139,7 @@ fn stale_windows(span: &Span, rules: &StaleRules) -> (Millis, Millis) {
 
 /// What an entry is good for at some moment, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum Usability {
     Fresh,
     /// May be served while a refresh runs.
     Stale,
@@ -151,14 +151,14 @@ pub enum Standing {
 }
 
 /// `expiry` is the entry's own, or the earlier age at which a soft purge ended its freshness.
-pub fn standing(lifetime: &Lifetime, expiry: Millis, age: Millis) -> Standing {
+pub fn usability(lifetime: &Lifetime, expiry: Millis, age: Millis) -> Usability {
     let overdue = age.max(0) - expiry;
     match overdue {
-        ..0 => Standing::Fresh,
-        _ if overdue < lifetime.while_revalidate => Standing::Stale,
-        _ if overdue < lifetime.if_error => Standing::StaleIfError,
-        _ if age < lifetime.keep => Standing::Revalidate,
-        _ => Standing::Gone,
+        ..0 => Usability::Fresh,
+        _ if overdue < lifetime.while_revalidate => Usability::Stale,
+        _ if overdue < lifetime.if_error => Usability::StaleIfError,
+        _ if age < lifetime.keep => Usability::Revalidate,
+        _ => Usability::Gone,
     }
 }
 
@@ -195,16 +195,16 @@ mod tests {
     }
 
     #[test]
-    fn an_entry_passes_through_each_standing_in_turn() {
+    fn an_entry_passes_through_each_usability_in_turn() {
         let lifetime = Lifetime { fresh: 100, while_revalidate: 10, if_error: 20, keep: 200 };
-        let seen = [99, 100, 110, 120, 200].map(|age| standing(&lifetime, 100, age));
-        use Standing::*;
+        let seen = [99, 100, 110, 120, 200].map(|age| usability(&lifetime, 100, age));
+        use Usability::*;
         assert_eq!(seen, [Fresh, Stale, StaleIfError, Revalidate, Gone]);
     }
 
     #[test]
     fn what_was_never_fresh_is_not_fresh_for_a_request_that_came_before_it() {
         let lifetime = Lifetime { keep: 200, ..Lifetime::default() };
-        assert_eq!(standing(&lifetime, 0, -50), Standing::Revalidate);
+        assert_eq!(usability(&lifetime, 0, -50), Usability::Revalidate);
     }
 }

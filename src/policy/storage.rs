@@ -36,7 +36,7 @@ pub struct Rules {
 }
 
 /// A response's head, and the circumstances of its arrival.
-pub struct Reply<'a> {
+pub struct ResponseFacts<'a> {
     pub status: StatusCode,
     pub headers: &'a HeaderMap,
     pub directives: &'a Directives,
@@ -89,12 +89,12 @@ impl Rules {
         directives
     }
 
-    /// The terms on which `caller`'s reply may be stored, or why it may not.
-    pub fn terms(&self, reply: &Reply, caller: &Caller) -> Result<Terms, Reason> {
-        check_shareable(reply.headers, reply.directives)?;
-        check_status(reply)?;
-        let terms = self.lifetime_terms(reply)?;
-        let turned_away = is_refusal(reply.status) || is_try_later(reply.status);
+    /// The terms on which `caller`'s response may be stored, or why it may not.
+    pub fn terms(&self, response: &ResponseFacts, caller: &Caller) -> Result<Terms, Reason> {
+        check_shareable(response.headers, response.directives)?;
+        check_status(response)?;
+        let terms = self.lifetime_terms(response)?;
+        let turned_away = is_refusal(response.status) || is_try_later(response.status);
         if terms.audience < caller.needs || (turned_away && caller.needs > Audience::Plain) {
             return Err(caller.reason());
         }
@@ -102,24 +102,25 @@ impl Rules {
     }
 
     /// The part of [`Self::terms`] that depends on the route, which a reload works out again.
-    pub fn lifetime_terms(&self, reply: &Reply) -> Result<Terms, Reason> {
-        let Reply { headers, directives, age, .. } = *reply;
+    pub fn lifetime_terms(&self, response: &ResponseFacts) -> Result<Terms, Reason> {
+        let ResponseFacts { headers, directives, age, .. } = *response;
         let heed_expires = !self.ignores(Ignorable::Expires);
-        let stated = freshness::stated_lifetime(headers, directives, heed_expires, reply.received);
+        let stated =
+            freshness::stated_lifetime(headers, directives, heed_expires, response.received);
         let stated = if directives.no_cache { Some(0) } else { stated };
-        let own = self.own_lifetime(reply, stated);
+        let own = self.own_lifetime(response, stated);
         let expiry = match (own, stated) {
             (Some(0), _) | (None, None) => return Err(Reason::NoLifetime),
             (Some(own), _) => age.corrected + own,
             (None, Some(stated)) => stated,
         };
         let ever_fresh = expiry > age.claimed;
-        let negative = own.is_some() && reply.meaning == Meaning::NotFound;
+        let negative = own.is_some() && response.meaning == Meaning::NotFound;
         let span = Span {
             expiry,
             age: age.corrected,
-            jitter: self.jitter.at(reply.heat) * reply.draw,
-            default_windows: expiry > 0 && !negative && reply.meaning != Meaning::Failure,
+            jitter: self.jitter.at(response.heat) * response.draw,
+            default_windows: expiry > 0 && !negative && response.meaning != Meaning::Failure,
             has_validator: !negative
                 && (headers.contains_key(header::ETAG)
                     || headers.contains_key(header::LAST_MODIFIED)),
@@ -140,24 +141,24 @@ impl Rules {
                 Some(_) if !overrides_a_refusal && !ignores_limits => stated_audience(directives),
                 _ => Audience::Plain,
             },
-            meaning: reply.meaning,
+            meaning: response.meaning,
             rules: self.id,
-            pinned: reply.pinned && own == Some(PINNED_LIFETIME),
+            pinned: response.pinned && own == Some(PINNED_LIFETIME),
         })
     }
 
-    /// The route's lifetime for this reply, where it takes the place of the origin's.
-    fn own_lifetime(&self, reply: &Reply, stated: Option<Millis>) -> Option<Millis> {
-        if reply.directives.no_cache {
+    /// The route's lifetime for this response, where it takes the place of the origin's.
+    fn own_lifetime(&self, response: &ResponseFacts, stated: Option<Millis>) -> Option<Millis> {
+        if response.directives.no_cache {
             return None;
         }
-        match reply.meaning {
-            Meaning::Success if !matches!(reply.status.as_u16(), 200 | 203 | 204) => None,
-            Meaning::Success if reply.pinned => Some(PINNED_LIFETIME),
+        match response.meaning {
+            Meaning::Success if !matches!(response.status.as_u16(), 200 | 203 | 204) => None,
+            Meaning::Success if response.pinned => Some(PINNED_LIFETIME),
             Meaning::Success if stated.is_some() && !self.override_ttl => None,
-            Meaning::Success => self.ttl.map(|ttl| ttl.at(reply.heat)),
+            Meaning::Success => self.ttl.map(|ttl| ttl.at(response.heat)),
             // The lifetime on a 200 that `classify` sees through was meant for a real answer.
-            Meaning::NotFound if reply.status.is_success() => {
+            Meaning::NotFound if response.status.is_success() => {
                 self.negative_ttl.map(|ttl| ttl.min(stated.unwrap_or(ttl)))
             }
             Meaning::NotFound if stated.is_none() => self.negative_ttl,
@@ -181,13 +182,13 @@ pub fn check_shareable(response: &HeaderMap, directives: &Directives) -> Result<
     }
 }
 
-fn check_status(reply: &Reply) -> Result<(), Reason> {
-    let unknown = reply.status.canonical_reason().is_none();
-    match reply.status.as_u16() {
+fn check_status(response: &ResponseFacts) -> Result<(), Reason> {
+    let unknown = response.status.canonical_reason().is_none();
+    match response.status.as_u16() {
         // These answer one request's range, conditions or head. RFC 6585 forbids the last four.
         ..200 | 304 | 412 | 416 | 417 | 428 | 429 | 431 | 511 => Err(Reason::Status),
-        _ if unknown && reply.directives.must_understand => Err(Reason::Status),
-        200..300 if reply.meaning == Meaning::Failure => Err(Reason::OriginError),
+        _ if unknown && response.directives.must_understand => Err(Reason::Status),
+        200..300 if response.meaning == Meaning::Failure => Err(Reason::OriginError),
         _ => Ok(()),
     }
 }

@@ -125,7 +125,7 @@ pub fn strip_segments<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
 
 /// A URL as a person gives it to the admin API: a path with its query, or an absolute URL.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Typed {
+pub struct UserUrl {
     /// The host and any port, in lower case.
     pub authority: Option<String>,
     pub https: bool,
@@ -133,7 +133,7 @@ pub struct Typed {
     pub query: Option<String>,
 }
 
-impl Typed {
+impl UserUrl {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         let text = text.trim_start_matches('\u{feff}').trim();
         if text.chars().any(char::is_control) {
@@ -208,11 +208,11 @@ mod tests {
 
     #[test]
     fn typed_urls_are_paths_or_absolute() {
-        let typed = Typed::parse(" HTTPS://Shop.Example:443?q=1#top\r").unwrap();
+        let typed = UserUrl::parse(" HTTPS://Shop.Example:443?q=1#top\r").unwrap();
         assert_eq!(typed.authority.as_deref(), Some("shop.example"));
         assert_eq!((typed.path.as_str(), typed.query.as_deref()), ("/", Some("q=1")));
         for bad in ["users/1", "", "ftp://a/b", "http:///x", "http://u@h/", "/a\nb"] {
-            assert!(Typed::parse(bad).is_err(), "{bad:?}");
+            assert!(UserUrl::parse(bad).is_err(), "{bad:?}");
         }
     }
 

@@ -109,7 +109,7 @@ impl Fleet {
         self.store.set_fleet_size(nodes.iter().filter(|node| node.live).count(), nodes.len());
         if lapsed {
             redis.set_online(true);
-            (self.observer)(News::Lapse);
+            (self.observer)(News::Resync);
             self.joined.send_replace(true);
         }
         Ok(())

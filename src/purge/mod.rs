@@ -36,7 +36,7 @@ pub enum News {
     },
     Changed,
     /// Events may have been missed, or Redis may have lost data.
-    Lapse,
+    Resync,
 }
 
 /// This node's place in the fleet.

@@ -146,7 +146,7 @@ impl http_body::Body for Watched {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lapse {
+pub enum TimedOut {
     SlowHead,
     SlowReader,
     Idle,
@@ -198,7 +198,7 @@ impl Watchdog {
     }
 
     /// Call it once a tick. `is_closing` is whether the connection has been asked to close.
-    pub fn inspect(&mut self, activity: &Activity, is_closing: bool) -> Option<Lapse> {
+    pub fn inspect(&mut self, activity: &Activity, is_closing: bool) -> Option<TimedOut> {
         let (tick, is_http2) = (self.tick, activity.is_http2.load(Relaxed));
         let is_quiet = activity.unfinished.load(Relaxed) == 0;
         let awaits_head = !is_http2
@@ -213,11 +213,11 @@ impl Watchdog {
         let held_back = self.held_back.extend(is_held_back, &activity.frames, tick);
         let idle = self.idle.extend(is_quiet, &activity.requests, tick);
         if blocked.max(held_back) >= self.send_timeout {
-            Some(Lapse::SlowReader)
+            Some(TimedOut::SlowReader)
         } else if head >= self.head_timeout {
-            Some(Lapse::SlowHead)
+            Some(TimedOut::SlowHead)
         } else {
-            (idle >= self.idle_timeout).then_some(Lapse::Idle)
+            (idle >= self.idle_timeout).then_some(TimedOut::Idle)
         }
     }
 }

@@ -20,7 +20,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::sleep;
 use tokio_rustls::TlsAcceptor;
 
-use super::activity::{Activity, Lapse, Unfinished, Watchdog, bump};
+use super::activity::{Activity, TimedOut, Unfinished, Watchdog, bump};
 use super::gathering::Gathering;
 use super::listener::{Admission, Listener};
 use super::socket::Socket;
@@ -153,17 +153,17 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
         if has_ended.await {
             return;
         }
-        let lapse = watchdog.inspect(&activity, is_closing);
-        match lapse {
-            Some(Lapse::SlowReader) => return listener.slow_readers.increment(1),
-            Some(Lapse::SlowHead) if !activity.in_head.load(Relaxed) => return,
-            Some(Lapse::SlowHead) => {
+        let timed_out = watchdog.inspect(&activity, is_closing);
+        match timed_out {
+            Some(TimedOut::SlowReader) => return listener.slow_readers.increment(1),
+            Some(TimedOut::SlowHead) if !activity.in_head.load(Relaxed) => return,
+            Some(TimedOut::SlowHead) => {
                 listener.slow_heads.increment(1);
                 activity.head_is_late.store(true, Relaxed);
             }
-            Some(Lapse::Idle) | None => {}
+            Some(TimedOut::Idle) | None => {}
         }
-        let should_close = activity.draining.load(Relaxed) || lapse == Some(Lapse::Idle);
+        let should_close = activity.draining.load(Relaxed) || timed_out == Some(TimedOut::Idle);
         if should_close && !std::mem::replace(&mut is_closing, true) {
             connection.as_mut().graceful_shutdown();
         }

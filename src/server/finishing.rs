@@ -7,7 +7,7 @@ use http::{HeaderMap, StatusCode, Version, header};
 
 use super::Handled;
 use super::cors::Cors;
-use crate::cache::{Answer, Ask};
+use crate::cache::{Answer, CacheRequest};
 use crate::model::{Body, Response};
 use crate::telemetry::{Observed, RouteStats};
 
@@ -47,7 +47,11 @@ impl Finishing {
         Handled::Now(self.finish(answer, stats, false))
     }
 
-    pub fn later<F>(self, ask: Ask, answer: impl FnOnce(Arc<Ask>) -> F + Send + 'static) -> Handled
+    pub fn later<F>(
+        self,
+        ask: CacheRequest,
+        answer: impl FnOnce(Arc<CacheRequest>) -> F + Send + 'static,
+    ) -> Handled
     where
         F: Future<Output = Answer> + Send,
     {

@@ -16,7 +16,7 @@ use super::cors::Cors;
 use super::finishing::Finishing;
 use super::head::{authority, check};
 use super::{Handled, Handler, Peer};
-use crate::cache::{Answer, Ask, Engine, Head, Routes};
+use crate::cache::{Answer, CacheRequest, Engine, Head, Routes};
 use crate::config::{Config, ConfigError, Limits};
 use crate::model::{Body, Error, Outcome, Response, time};
 use crate::origin::Upload;
@@ -104,7 +104,7 @@ impl Gateway {
     fn dispatch(
         &self,
         front: &Front,
-        ask: Ask,
+        ask: CacheRequest,
         body: Incoming,
         upgrade: Option<OnUpgrade>,
         finishing: Finishing,
@@ -209,7 +209,7 @@ fn preflight() -> Answer {
     Answer::new(response, Outcome::Preflight, false)
 }
 
-fn refuse_method(ask: &Ask) -> Option<Answer> {
+fn refuse_method(ask: &CacheRequest) -> Option<Answer> {
     let allowed = ask.route.methods.as_ref().filter(|allowed| {
         !allowed.contains(&ask.method) || forwarding::has_override(&ask.headers)
     })?;

@@ -32,9 +32,9 @@ const SIGNAL_BACKLOG: usize = 4096;
 pub fn server_config(settings: &config::Redis) -> Result<Config, ConfigError> {
     let url = settings.url.expose();
     let invalid = |problem: &str| {
-        let mend =
+        let fix =
             "write redis://HOST:PORT, or use rediss://, redis-sentinel:// or redis-cluster://";
-        ConfigError::at("redis.url", format!("{}; {mend}", problem.trim_end_matches('.')))
+        ConfigError::at("redis.url", format!("{}; {fix}", problem.trim_end_matches('.')))
     };
     if !url.contains("://") || !(url.starts_with("redis") || url.starts_with("valkey")) {
         return Err(invalid("is not a Redis URL"));

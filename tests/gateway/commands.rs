@@ -153,7 +153,7 @@ async fn warm_and_purge_report_on_each_region_and_one_that_is_down_stops_no_othe
 }
 
 #[tokio::test]
-async fn explain_and_status_name_the_reason_and_the_setting_that_mends_it() {
+async fn explain_and_status_name_the_reason_and_the_setting_that_fixes_it() {
     let origin = Origin::start(|_| Reply::status(200, "")).await;
     let node = Setup::new(&origin).route("ttl = 600").start().await;
     let shell = Shell::new(&[&node]);
@@ -167,7 +167,7 @@ async fn explain_and_status_name_the_reason_and_the_setting_that_mends_it() {
     shell.expect("explain /b", 0, "(credentials: cookie)").await;
     shell.expect("status", 0, "3 x the origin states no lifetime").await;
     shell
-        .expect("status", 0, "(unknown-header: x-org)\n    mend: add the header to key.headers")
+        .expect("status", 0, "(unknown-header: x-org)\n    fix: add the header to key.headers")
         .await;
 }
 

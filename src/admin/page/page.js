@@ -168,7 +168,7 @@ onSubmit("explain", async (field, say) => {
   const query = new URLSearchParams({ url: field("url"), ...(field("header") && { header: field("header") }) });
   const { key, route, summary, tiers, mend } = await call(`entries?${query}`);
   const where = tiers.length ? ` (${tiers.join(", ")})` : "";
-  say(`${key.host}${key.url} on route ${route}: ${summary}${where}${mend ? `\nMend: ${mend}` : ""}`);
+  say(`${key.host}${key.url} on route ${route}: ${summary}${where}${mend ? `\nFix: ${mend}` : ""}`);
 });
 
 onSubmit("purge", async (field, say) => {

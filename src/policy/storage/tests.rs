@@ -7,7 +7,7 @@ use crate::policy::headers;
 fn judge(rules: &Rules, request: &[&str], status: u16, response: &[&str]) -> Result<Terms, Reason> {
     let response = headers(response);
     let status = StatusCode::from_u16(status).unwrap();
-    let reply = Reply {
+    let response = ResponseFacts {
         status,
         headers: &response,
         directives: &rules.directives(&response),
@@ -18,7 +18,7 @@ fn judge(rules: &Rules, request: &[&str], status: u16, response: &[&str]) -> Res
         pinned: false,
         draw: 0.5,
     };
-    rules.terms(&reply, &HeaderRules::default().caller(&headers(request)))
+    rules.terms(&response, &HeaderRules::default().caller(&headers(request)))
 }
 
 fn lifetime(rules: &Rules, directives: &str) -> Lifetime {

@@ -7,7 +7,7 @@ use levee::policy::coding::{self, Accepted, Coding};
 use levee::policy::conditional::{self, Validators};
 use levee::policy::cookies::IgnoredCookies;
 use levee::policy::freshness::{Age, Heat};
-use levee::policy::storage::{Reply, Rules};
+use levee::policy::storage::{ResponseFacts, Rules};
 use levee::policy::{caller, fields, forwarding, pattern, range, tags, vary};
 
 const NAMES: &str = "cache-control cdn-cache-control expires date age vary etag last-modified \
@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
     }
     let (rules, now) = (Rules::default(), 1_800_000_000_000);
-    let reply = Reply {
+    let response = ResponseFacts {
         status: StatusCode::OK,
         headers: &headers,
         directives: &rules.directives(&headers),
@@ -41,8 +41,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         pinned: false,
         draw: 0.5,
     };
-    let stored = rules.terms(&reply, &caller::HeaderRules::default().caller(&HeaderMap::new()));
-    let forbidden = fields::lists(&headers, "cache-control", "no-store") && !reply.directives.targeted;
+    let stored = rules.terms(&response, &caller::HeaderRules::default().caller(&HeaderMap::new()));
+    let forbidden = fields::lists(&headers, "cache-control", "no-store") && !response.directives.targeted;
     assert!(!(forbidden && stored.is_ok()));
 
     if let Ok(vary) = vary::of(&headers, true) {

@@ -4,7 +4,7 @@
 use levee::model::Key;
 use levee::policy::location::{self, Mapping};
 use levee::policy::pattern::Patterns;
-use levee::policy::url::{QueryRules, Typed, normal_path};
+use levee::policy::url::{QueryRules, UserUrl, normal_path};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let members = [url::Url::parse("http://origin/base").unwrap()];
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     location::on_same_site("a.example", "/a", text);
     assert!(!location::without_parameter(text, "k").contains("?k="));
 
-    let Ok(typed) = Typed::parse(text) else { return };
+    let Ok(typed) = UserUrl::parse(text) else { return };
     assert_eq!(normal_path(&typed.path), typed.path);
     let rules = QueryRules { ignored: Patterns::new(vec!["u*".into()]), sort: true };
     let url = rules.url(&typed.path, typed.query.as_deref());
