@@ -73,7 +73,7 @@ impl Routes {
         if route.settings.cache && matches!(method, Method::GET | Method::HEAD) {
             route.settings.key.ignore_cookies.strip(&mut headers);
         }
-        let caller = route.headers.digest(&headers);
+        let caller = route.headers.digest(&headers, &[]);
         let key = |url: &[&str]| Key::new(route.fingerprint, &site, url, caller.as_ref());
         let key = match head.query {
             None => key(&[&path]),
@@ -148,6 +148,10 @@ impl CacheRequest {
         self.key.parts().url
     }
 
+    pub(super) fn rules(&self) -> &crate::policy::storage::Rules {
+        &self.route.rules[self.caller.keyed as usize]
+    }
+
     pub(super) fn authority(&self) -> &str {
         &self.authority
     }
@@ -196,7 +200,9 @@ impl CacheRequest {
         let is_keyed = |name| name != header::HOST && self.route.headers.keyed.contains(name);
         // `Expect` has been met by the gateway itself.
         let passed = self.headers.iter().filter(|&(name, _)| {
-            name != header::EXPECT && (!forwarding::is_client_view(name.as_str()) || is_keyed(name))
+            name != header::EXPECT
+                && !self.route.headers.withholds(name)
+                && (!forwarding::is_client_view(name.as_str()) || is_keyed(name))
         });
         let mut has_etags = false;
         for (name, value) in passed {

@@ -106,7 +106,7 @@ impl Engine {
             _ if storage::is_try_later(status) => false,
             Audience::Plain => !(storage::is_refusal(status) && prior.envelope.credentialed),
             Audience::Anonymous => !storage::is_refusal(status),
-            Audience::Authorized | Audience::Everyone => false,
+            Audience::Everyone => false,
         });
         displaced.inspect(|prior| self.l1.remove(prior));
         Conclusion::Unshared { reason, displaces: displaced.is_some() }

@@ -80,8 +80,11 @@ impl Engine {
             let date = httpdate::fmt_http_date(std::time::SystemTime::now());
             response.insert(header::DATE, date.try_into().expect("a date is valid in a header"));
         }
-        if ask.is_read() && route.settings.cache && route.rules.ignores(Ignorable::SetCookie) {
+        if ask.is_read() && route.settings.cache && ask.rules().ignores(Ignorable::SetCookie) {
             response.remove(header::SET_COOKIE);
+        }
+        for name in &route.settings.remove_response_headers {
+            response.remove(name);
         }
         let tags = tags::take(response);
         if ask.is_read() && reply.meaning == Meaning::Success && route.guard.is_some() {

@@ -119,8 +119,13 @@ impl Engine {
         let error = Error::OriginFailed { status: head.status.as_u16() };
         let is_shareable = job.flight.is_some()
             && ask.caller.needs == Audience::Plain
-            && storage::check_shareable(&head.headers, &ask.route.rules.directives(&head.headers))
-                .is_ok();
+            && storage::check_shareable(
+                &head.headers,
+                &ask.rules().directives(&head.headers),
+                &ask.route.headers,
+                &ask.caller,
+            )
+            .is_ok();
         let vary = vary::of(&head.headers, true).ok().filter(|_| is_shareable);
         let mut reply = None;
         // Reading a short body to its end also saves its connection for the next call.

@@ -74,12 +74,10 @@ impl Engine {
             Some(Slot::Many(entries)) => entries.iter().find(|entry| is_ours(entry)).cloned(),
             None => None,
         };
-        let Some(entry) = entry.and_then(|entry| self.on_current_terms(entry, &ask.route, now))
-        else {
+        let Some(entry) = entry.and_then(|entry| self.on_current_terms(entry, ask, now)) else {
             return (search, Usability::Gone);
         };
-        let cut_off =
-            ask.route.rules.stale.strategy == Strategy::Mutex && self.fleet.is_cut_off(now);
+        let cut_off = ask.rules().stale.strategy == Strategy::Mutex && self.fleet.is_cut_off(now);
         let usability =
             if cut_off { Usability::Gone } else { self.usability(&entry, ask, now, now) };
         search.consider(entry, usability);
@@ -138,19 +136,19 @@ impl Engine {
     pub(super) fn on_current_terms(
         &self,
         entry: Arc<Entry>,
-        route: &Route,
+        ask: &CacheRequest,
         now: Millis,
     ) -> Option<Arc<Entry>> {
-        let envelope = &entry.envelope;
+        let (envelope, route, rules) = (&entry.envelope, &*ask.route, ask.rules());
         let pinned = envelope.terms.pinned && self.pins.covers(&envelope.key);
-        if envelope.terms.rules == route.rules.id && envelope.terms.pinned == pinned {
+        if envelope.terms.rules == rules.id && envelope.terms.pinned == pinned {
             return Some(entry);
         }
         let (headers, age) = (envelope.header_map(), envelope.terms.age_on_arrival);
         let reply = ResponseFacts {
             status: envelope.status,
             headers: &headers,
-            directives: &route.rules.directives(&headers),
+            directives: &rules.directives(&headers),
             meaning: envelope.terms.meaning,
             age: Age { claimed: age, corrected: age },
             received: time::unix_now() - (now - entry.arrived()),
@@ -158,7 +156,7 @@ impl Engine {
             pinned,
             draw: fastrand::f64(),
         };
-        let Ok(terms) = route.rules.lifetime_terms(&reply) else {
+        let Ok(terms) = rules.lifetime_terms(&reply) else {
             self.l1.remove(&entry);
             return None;
         };

@@ -8,6 +8,7 @@ mod ask;
 mod entry;
 mod explain;
 mod fill;
+mod fingerprint;
 mod flight;
 mod forward;
 mod heads;

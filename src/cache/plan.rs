@@ -41,10 +41,10 @@ impl Plan {
 impl Engine {
     /// The terms for storing a reply, as far as its head shows. A part stands for its whole.
     pub(super) fn plan(&self, job: &Job, fetched: &mut Fetched) -> Result<Plan, Reason> {
-        let (ask, rules) = (&*job.ask, &job.ask.route.rules);
+        let (ask, rules) = (&*job.ask, job.ask.rules());
         let Reply { head, body, meaning, sent, arrived } = &fetched.reply;
         let directives = rules.directives(&head.headers);
-        storage::check_shareable(&head.headers, &directives)?;
+        storage::check_shareable(&head.headers, &directives, &ask.route.headers, &ask.caller)?;
         let vary = vary::of(&head.headers, !rules.ignores(Ignorable::Vary))?;
         let variant = vary::variant(&vary, &ask.headers);
         let (status, length) = match head.status {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use http::Method;
 
-use super::Engine;
+use super::{Engine, fingerprint};
 use crate::config::{self, Config, ConfigError};
 use crate::guard::Guard;
 use crate::model::mark;
 use crate::origin::{Endpoint, Origin};
-use crate::policy::caller::HeaderRules;
+use crate::policy::caller::{HeaderRules, Keyed};
 use crate::policy::routing::Table;
 use crate::policy::storage::Rules;
 use crate::policy::url::QueryRules;
@@ -28,7 +28,8 @@ pub struct Route {
     pub(super) mark: u64,
     /// Starts each of its keys, and changes whenever what a key means does.
     pub(super) fingerprint: u64,
-    pub(super) rules: Rules,
+    /// By [`Keyed`].
+    pub(super) rules: [Rules; 3],
     pub(super) headers: HeaderRules,
     pub(super) queries: QueryRules,
     /// This route alone, to find a path's parameters again on the rare paths that need them.
@@ -137,8 +138,9 @@ impl Engine {
                 .map(Arc::new),
             methods: settings.allowed_methods(&origin.settings),
             mark: mark::route(&settings.name),
-            fingerprint: fingerprint(settings, &origin.settings, &headers),
-            rules: settings.storage_rules(),
+            fingerprint: fingerprint::of_route(settings, &origin.settings, &headers),
+            rules: [Keyed::Nobody, Keyed::Tenant, Keyed::Caller]
+                .map(|keyed| settings.storage_rules(&headers, keyed)),
             queries: settings.query_rules(&origin.settings),
             own_path: Table::new(std::iter::once((None, settings.path.as_str())))
                 .unwrap_or_default(),
@@ -152,19 +154,4 @@ impl Engine {
             headers,
         }
     }
-}
-
-/// Covers all that decides which response a key stands for, who may read it and what purges it.
-/// It leaves out secrets, which may rotate, and all but an origin's first address, which may scale.
-fn fingerprint(route: &config::Route, origin: &config::Origin, headers: &HeaderRules) -> u64 {
-    let config::Route { name, strip_prefix, preserve_host, tags, key, .. } = route;
-    let meaning = format!(
-        "{name:?} {:?} {strip_prefix:?} {preserve_host} {tags:?} {headers:?} {:?} {:?} {:?} {:?}",
-        origin.url.first().map(url::Url::as_str),
-        origin.set_query.keys(),
-        key.ignore_cookies,
-        route.ignore_response_headers,
-        route.classifier(),
-    );
-    xxhash_rust::xxh3::xxh3_64(meaning.as_bytes())
 }

@@ -213,7 +213,7 @@ impl Engine {
             Purged::No if !stored.softly_purged => {}
             _ => entry.end_freshness(read_at),
         }
-        let entry = self.on_current_terms(Arc::new(entry), &ask.route, read_at)?;
+        let entry = self.on_current_terms(Arc::new(entry), ask, read_at)?;
         self.keep_in_l1(&entry, &ask.route, read_at);
         Some(entry)
     }

@@ -10,6 +10,7 @@ use url::Url;
 
 use super::Secret;
 use super::values::{FromValue, parsed};
+use crate::policy::secrets;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table with a url")]
@@ -35,9 +36,11 @@ pub struct Origin {
     pub breaker: Breaker,
     pub quota: Option<Quota>,
     #[serde(deserialize_with = "parsed")]
-    pub set_headers: BTreeMap<String, Secret>,
+    pub set_headers: BTreeMap<String, SetValue>,
     #[serde(deserialize_with = "parsed")]
-    pub set_query: BTreeMap<String, Secret>,
+    pub set_query: BTreeMap<String, SetValue>,
+    #[serde(deserialize_with = "parsed")]
+    pub forward_credentials: bool,
     pub ca_file: Option<PathBuf>,
 }
 
@@ -57,15 +60,51 @@ impl Default for Origin {
             quota: None,
             set_headers: BTreeMap::new(),
             set_query: BTreeMap::new(),
+            forward_credentials: false,
             ca_file: None,
         }
     }
 }
 
 impl Origin {
-    /// Whether the gateway calls this origin with credentials of its own.
+    /// The names and values that the gateway sends, other than those that are marked as plain.
+    fn secrets(&self) -> impl Iterator<Item = (&str, &str)> {
+        let set = self.set_headers.iter().chain(&self.set_query);
+        set.filter(|(_, set)| !set.is_plain).map(|(name, set)| (name.as_str(), set.value.expose()))
+    }
+
     pub fn has_secrets(&self) -> bool {
-        !self.set_headers.is_empty() || !self.set_query.is_empty()
+        self.secrets().next().is_some()
+    }
+
+    /// Whether the gateway signs in to this origin, and does not merely send it settings.
+    pub fn has_credentials(&self) -> bool {
+        self.secrets().any(|(name, value)| secrets::is_credential(name, value))
+    }
+
+    /// The values that must not reach a client, even if the origin repeats them.
+    pub fn hunted_secrets(&self) -> impl Iterator<Item = &str> {
+        let hunted = self.secrets().filter(|(name, value)| secrets::is_hunted(name, value));
+        hunted.map(|(_, value)| value)
+    }
+}
+
+/// A value in `set_headers` or `set_query`: a secret, or `{ plain = "…" }`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SetValue {
+    pub value: Secret,
+    pub is_plain: bool,
+}
+
+impl FromValue for SetValue {
+    fn from_value(value: &Value) -> Result<Self, String> {
+        let table = value.as_object().filter(|table| table.len() == 1);
+        Ok(match table.and_then(|table| table.get("plain")) {
+            Some(plain) => {
+                Self { value: String::from_value(plain)?.as_str().into(), is_plain: true }
+            }
+            None => Self { value: Secret::from_value(value)?, is_plain: false },
+        })
     }
 }
 

@@ -11,7 +11,7 @@ use url::Url;
 use super::values::{Fraction, FromValue, parsed, scalar};
 use super::{Config, Origin};
 use crate::model::time::millis;
-use crate::policy::caller::HeaderRules;
+use crate::policy::caller::{HeaderRules, Keyed};
 use crate::policy::classify::Classifier;
 use crate::policy::cookies::IgnoredCookies;
 use crate::policy::freshness::{ByHeat, StaleRules, Strategy};
@@ -67,6 +67,8 @@ pub struct Route {
     pub tags: Vec<Template>,
     #[serde(deserialize_with = "parsed")]
     pub ignore_response_headers: Vec<Ignorable>,
+    #[serde(deserialize_with = "parsed")]
+    pub remove_response_headers: Vec<HeaderName>,
     pub fallback: Option<Fallback>,
     pub classify: Option<Classify>,
     pub cors: Option<Cors>,
@@ -98,6 +100,7 @@ impl Default for Route {
             wait_timeout: None,
             tags: Vec::new(),
             ignore_response_headers: Vec::new(),
+            remove_response_headers: Vec::new(),
             fallback: None,
             classify: None,
             cors: None,
@@ -108,13 +111,19 @@ impl Default for Route {
 }
 
 impl Route {
-    pub fn storage_rules(&self) -> Rules {
+    /// The rules for requests whose key stands for `keyed`.
+    pub fn storage_rules(&self, headers: &HeaderRules, keyed: Keyed) -> Rules {
         let keeps_negatives = self.ttl.is_some() || self.guard.is_some() || self.classify.is_some();
-        let mut ignored = self.ignore_response_headers.clone();
+        // The origin's `private` may be disregarded because each caller has their own entries.
+        // Visitors who lack the keyed credential all have the same ones, so for them it holds.
+        let mut ignored = match keyed >= headers.keyed_at_best() {
+            true => self.ignore_response_headers.clone(),
+            false => Vec::new(),
+        };
         if self.key.ignore_cookies == IgnoredCookies::All {
             ignored.push(Ignorable::SetCookie);
         }
-        let rules = Rules {
+        Rules {
             id: 0,
             ttl: self.ttl.map(|ttl| ttl.map(millis)),
             override_ttl: self.override_ttl,
@@ -125,14 +134,15 @@ impl Route {
                 strategy: self.strategy,
                 while_revalidate: self.stale_while_revalidate.map(millis),
                 if_error: self.stale_if_error.map(millis),
+                per_caller: keyed > Keyed::Nobody,
             },
             ignored,
-        };
-        Rules { id: xxhash_rust::xxh3::xxh3_64(format!("{rules:?}").as_bytes()), ..rules }
+        }
+        .with_id()
     }
 
     pub fn header_rules(&self, config: &Config, origin: &Origin) -> HeaderRules {
-        let ignored = self.key.ignore_headers.as_slice().iter();
+        let ignored = self.key.ignore_headers.texts();
         let mut keyed = self.key.headers.clone();
         keyed.sort_by(|a, b| a.as_str().cmp(b.as_str()));
         HeaderRules {
@@ -140,13 +150,15 @@ impl Route {
             keyed,
             ignored: Patterns::new(ignored.map(|name| name.to_ascii_lowercase()).collect()),
             replaced: origin.set_headers.keys().filter_map(|name| name.parse().ok()).collect(),
+            withholds_credentials: origin.has_credentials() && !origin.forward_credentials,
         }
     }
 
     /// A client's own value for a parameter that the gateway sets is dropped like an ignored one.
     pub fn query_rules(&self, origin: &Origin) -> QueryRules {
-        let ignored = self.key.ignore_query.as_slice().iter().chain(origin.set_query.keys());
-        QueryRules { ignored: Patterns::new(ignored.cloned().collect()), sort: self.key.sort_query }
+        let ignored = self.key.ignore_query.texts().map(String::from);
+        let ignored = Patterns::new(ignored.chain(origin.set_query.keys().cloned()).collect());
+        QueryRules { ignored, sort: self.key.sort_query }
     }
 
     /// Nothing if every method is allowed.
@@ -247,6 +259,8 @@ pub struct Guard {
     #[serde(deserialize_with = "parsed")]
     pub source: Option<Url>,
     #[serde(deserialize_with = "parsed")]
+    pub column: Option<String>,
+    #[serde(deserialize_with = "parsed")]
     pub reload_every: Duration,
 }
 
@@ -258,6 +272,7 @@ impl Default for Guard {
             false_positive_rate: Fraction(0.001),
             probe_rate: 10,
             source: None,
+            column: None,
             reload_every: Duration::from_hours(1),
         }
     }

@@ -21,6 +21,12 @@ fn load(text: &str) -> Result<Config, String> {
     load_named("levee.toml", text, Sources::default())
 }
 
+impl Config {
+    pub fn from_toml(text: &str) -> Self {
+        load(text).unwrap()
+    }
+}
+
 fn pairs(pairs: &[(&str, &str)]) -> Vec<(String, String)> {
     pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
 }

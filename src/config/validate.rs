@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue};
 
 use super::load::suggestion;
 use super::{Config, ConfigError, GuardId, Origin, Route};
-use crate::policy::caller::HeaderRules;
+use crate::policy::caller::{HeaderRules, Keyed};
 use crate::policy::cookies::{self, IgnoredCookies};
 use crate::policy::routing::{self, Table};
 use crate::policy::storage::Ignorable;
@@ -147,10 +147,10 @@ fn check_origin(origin: &Origin, problems: &mut Problems) {
     if let Some(quota) = origin.quota {
         problems.at_least("quota.per", quota.per, Duration::from_secs(1));
     }
-    for (name, value) in &origin.set_headers {
+    for (name, set) in &origin.set_headers {
         let key = format!("set_headers.{name}");
         problems.require(name.parse::<HeaderName>().is_ok(), &key, "is not a header's name");
-        let one_line = HeaderValue::from_str(value.expose()).is_ok();
+        let one_line = HeaderValue::from_str(set.value.expose()).is_ok();
         problems.require(one_line, &key, "holds a line break or control character; remove it");
     }
 }
@@ -274,7 +274,7 @@ fn check_privacy(route: &Route, origin: &Origin, rules: &HeaderRules, problems: 
         problems.require(!rules.ignored.names(name.as_str()), "key.ignore_headers", problem);
     }
     if let IgnoredCookies::Named(patterns) = &route.key.ignore_cookies {
-        for pattern in patterns.as_slice() {
+        for pattern in patterns.texts() {
             let problem = format!(
                 "{pattern:?} would remove sessions; list only cookies that the origin never reads, \
                  or write ignore_cookies = true if it reads none"
@@ -286,11 +286,11 @@ fn check_privacy(route: &Route, origin: &Origin, rules: &HeaderRules, problems: 
     }
     let ignored = &route.ignore_response_headers;
     if ignored.iter().any(|header| !matches!(header, Ignorable::Expires | Ignorable::Pragma)) {
-        let per_caller = rules.keyed.iter().any(|name| rules.is_credential(name));
+        let per_caller = rules.keyed_at_best() > Keyed::Nobody;
         let problem = "could share a private response; key the route on its callers' credentials \
                        with key.headers, or give the origin the gateway's own with set_headers";
         problems.require(per_caller || origin.has_secrets(), "ignore_response_headers", problem);
-        let hidden = rules.ignored.as_slice().iter().filter_map(|name| name.parse().ok());
+        let hidden = rules.ignored.texts().filter_map(|name| name.parse().ok());
         for name in hidden.filter(|name| rules.is_credential(name)) {
             let problem = format!("{name} is a credential that is ignored; move it to key.headers");
             problems.add("ignore_response_headers", problem);

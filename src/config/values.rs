@@ -134,8 +134,12 @@ choices! {
     Strategy: "auto" => Auto, "logical" => Logical, "mutex" => Mutex;
     LogLevel: "error" => Error, "warn" => Warn, "info" => Info, "debug" => Debug, "trace" => Trace;
     LogFormat: "text" => Text, "json" => Json;
-    Ignorable: "cache-control" => CacheControl, "expires" => Expires, "pragma" => Pragma,
-        "set-cookie" => SetCookie, "vary" => Vary;
+}
+
+impl FromValue for Ignorable {
+    fn from_value(value: &Value) -> Result<Self, String> {
+        one_of(value, &Self::ALL.map(|header| (header.name(), header)))
+    }
 }
 
 impl FromValue for usize {

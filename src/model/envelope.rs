@@ -14,7 +14,7 @@ use zstd::bulk::{Compressor, Decompressor};
 use super::time::Millis;
 use super::{Stamp, Variant, Vary};
 
-const FORMAT: u8 = 1;
+const FORMAT: u8 = 2;
 const CHECKSUM_BYTES: usize = 4;
 const ZSTD_LEVEL: i32 = 1;
 
@@ -30,12 +30,11 @@ pub type Header = (HeaderName, HeaderValue);
 /// the one that the request needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Audience {
-    /// Only the route gave it a lifetime: requests whose every header is accounted for.
+    /// The origin gave it no lifetime, or it is a refusal: requests whose every header is
+    /// accounted for.
     Plain,
     /// The origin stated a lifetime: any request without credentials.
     Anonymous,
-    /// `must-revalidate`: also requests whose only credential is `Authorization`.
-    Authorized,
     /// The origin marked it as shared.
     Everyone,
 }

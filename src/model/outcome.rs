@@ -48,10 +48,11 @@ pub enum Reason {
     BuffersFull,
     Coding,
     OriginError,
+    SetsCredential,
 }
 
 impl Reason {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 20] = [
         Self::CacheOff,
         Self::Method,
         Self::Request,
@@ -71,6 +72,7 @@ impl Reason {
         Self::BuffersFull,
         Self::Coding,
         Self::OriginError,
+        Self::SetsCredential,
     ];
 
     /// The name, what it means, and the setting that would fix it.
@@ -81,7 +83,7 @@ impl Reason {
             Self::Method => ("method", "only GET and HEAD are cached", "nothing: writes always go to the origin"),
             Self::Request => ("request", "the request has a body, an upgrade, no-store, If-Match or a header that overrides its method or URL", "send a plain GET"),
             Self::Credentials => ("credentials", "the request has credentials, and the origin did not mark the response as shared", "add the header to key.headers for one entry per caller, list analytics cookies in key.ignore_cookies, or have the origin send Cache-Control: public"),
-            Self::UnknownHeader => ("unknown-header", "the origin states no lifetime, and the request has a header that might change the response", "add the header to key.headers if it changes the response, or to key.ignore_headers if it does not"),
+            Self::UnknownHeader => ("unknown-header", "the origin states no lifetime above zero, and the request has a header that might change the response", "add the header to key.headers if it changes the response, or to key.ignore_headers if it does not"),
             Self::NoLifetime => ("no-lifetime", "the origin states no lifetime, and the route has no ttl for this status", "set ttl (or negative_ttl, for a 404) on the route, or have the origin send Cache-Control: max-age"),
             Self::Expired => ("expired", "the response is stale on arrival (no-cache, max-age=0 or too old)", "set ttl and override_ttl = true on the route; no-cache can be fixed only at the origin, or with ignore_response_headers on a route that keys on a credential"),
             Self::NoStore => ("no-store", "the origin sent Cache-Control: no-store", "change the origin; on a route that keys on a credential or has the gateway's own, list cache-control in ignore_response_headers"),
@@ -96,6 +98,7 @@ impl Reason {
             Self::BuffersFull => ("buffers-full", "running fetches already hold limits.max_buffered bytes", "raise limits.max_buffered"),
             Self::Coding => ("coding", "the stored body cannot be decoded for this client", "raise max_body, which also caps what is decompressed"),
             Self::OriginError => ("origin-error", "the origin answered with an error", "fix the origin"),
+            Self::SetsCredential => ("sets-credential", "a header of the response carries a credential", "key the route on its callers with key.headers, or list the header in remove_response_headers if clients do not need it"),
         }
     }
 
@@ -117,7 +120,7 @@ impl Reason {
         format!("{} ({}{culprit})", self.meaning(), self.name())
     }
 
-    /// Whether the cause is one of the request's headers, which can then be named.
+    /// Whether the cause is one of the request's headers.
     pub fn blames_header(self) -> bool {
         matches!(self, Self::Credentials | Self::UnknownHeader)
     }

@@ -10,7 +10,7 @@ use percent_encoding::percent_decode;
 use super::breaker::{Breaker, BreakerState, Ticket};
 use super::limits::Permit;
 use super::{Buffers, Origin, OriginBody, Priority, Step, Upload};
-use crate::config::{self, Secret};
+use crate::config;
 use crate::model::time::{self, Millis};
 use crate::model::{Error, Meaning, mark};
 use crate::policy::classify::Classifier;
@@ -20,9 +20,6 @@ use crate::policy::{fields, forwarding, storage};
 
 /// Larger bodies are classified off the request threads.
 const CLASSIFIED_INLINE: usize = 16 * 1024;
-
-/// A shorter value in `set_query` is a setting such as `json`, which any header might hold.
-const LEAST_SECRET: usize = 10;
 
 pub struct Call<'a> {
     pub method: Method,
@@ -222,8 +219,8 @@ impl Endpoint {
     /// For a secret that the origin has echoed in a form that cannot be cut out, such as a URL
     /// inside a URL.
     fn drop_echoes(&self, response: &mut HeaderMap) {
-        let secrets = self.origin.settings.set_query.values().map(Secret::expose);
-        for secret in secrets.filter(|secret| secret.len() >= LEAST_SECRET) {
+        let secrets = self.origin.settings.hunted_secrets();
+        for secret in secrets {
             let echoes = |value: &HeaderValue| {
                 let once = percent_decode(value.as_bytes()).decode_utf8_lossy();
                 once.contains(secret)

@@ -53,7 +53,7 @@ impl Origin {
         let pools = Pools::new(settings, &aliases, &tls, threads)
             .map_err(|error| ConfigError::at(&key, error))?;
         let set_headers = settings.set_headers.iter().filter_map(|(name, secret)| {
-            let mut value = HeaderValue::from_str(secret.expose()).ok()?;
+            let mut value = HeaderValue::from_str(secret.value.expose()).ok()?;
             value.set_sensitive(true);
             Some((name.parse().ok()?, value))
         });
@@ -106,7 +106,7 @@ impl Origin {
     ) -> reqwest::Request {
         headers.entry(header::HOST).or_insert_with(|| self.hosts[member].clone());
         for (name, secret) in &self.settings.set_query {
-            url.query_pairs_mut().append_pair(name, secret.expose());
+            url.query_pairs_mut().append_pair(name, secret.value.expose());
         }
         for (name, value) in &self.set_headers {
             headers.insert(name.clone(), value.clone());

@@ -2,10 +2,10 @@
 
 use http::{HeaderMap, HeaderValue, header};
 
-use super::fields;
 use super::pattern::Patterns;
+use super::{credentials, fields};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub enum IgnoredCookies {
     #[default]
     None,
@@ -32,19 +32,29 @@ pub fn join_lines(request: &mut HeaderMap) {
 }
 
 fn strip_named(request: &mut HeaderMap, patterns: &Patterns) {
-    let is_ignored = |cookie: &[u8]| {
+    let is_unwanted = |cookie: &[u8]| {
         let name = str::from_utf8(fields::split_pair(cookie, b'=').0);
-        name.is_ok_and(|name| patterns.matches(name) && !names_a_session(name))
+        name.is_ok_and(|name| is_ignored(name, patterns))
     };
     let kept: Vec<&[u8]> = (request.get_all(header::COOKIE).iter())
         .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'))
         .map(<[u8]>::trim_ascii)
-        .filter(|cookie| !cookie.is_empty() && !is_ignored(cookie))
+        .filter(|cookie| !cookie.is_empty() && !is_unwanted(cookie))
         .collect();
     match HeaderValue::from_bytes(&kept.join(&b"; "[..])) {
         Ok(line) if !line.is_empty() => drop(request.insert(header::COOKIE, line)),
         _ => drop(request.remove(header::COOKIE)),
     }
+}
+
+/// A wildcard never stands for the part of a name that suggests a sign-in. So `_ga*` spares
+/// `_gadgets_session`, and `_hjSession*` removes what it spells out.
+fn is_ignored(cookie: &str, patterns: &Patterns) -> bool {
+    let spells_out = |pattern: &str| {
+        credentials::session_words(cookie)
+            .all(|word| credentials::session_words(pattern).any(|spelled| spelled == word))
+    };
+    patterns.matching(cookie).any(spells_out) && !names_a_session(cookie)
 }
 
 /// The names that web frameworks give their session cookies. No list strips these.
@@ -88,5 +98,10 @@ mod tests {
     fn a_broad_pattern_spares_the_session() {
         let kept = left(&["_*", "s*"], &["cookie: _ga=1; __Host-id=2; sid=3; spin=4"]);
         assert_eq!(kept.unwrap(), "__Host-id=2; sid=3");
+        let line = "cookie: _gadgets_session=1; _gate_auth=2; _hjSession_7=3; _gat=4";
+        assert_eq!(
+            left(&["_ga*", "_hjSession*"], &[line]).unwrap(),
+            "_gadgets_session=1; _gate_auth=2"
+        );
     }
 }

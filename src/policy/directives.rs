@@ -35,10 +35,24 @@ enum Argument<'a> {
 
 impl Directives {
     pub fn of(response: &HeaderMap) -> Self {
+        let mut directives = Self::as_written(response);
+        // `no-store` is then only for caches that do not know the directive (RFC 9111 §5.2.2.3).
+        // Without a lifetime of the origin's own, it must still keep a route's `ttl` away.
+        if directives.must_understand && directives.has_lifetime() {
+            directives.no_store = false;
+        }
+        directives
+    }
+
+    fn has_lifetime(&self) -> bool {
+        self.s_maxage.or(self.max_age).is_some_and(|lifetime| lifetime > 0)
+    }
+
+    fn as_written(response: &HeaderMap) -> Self {
         let Some(mut targeted) = Self::from_cdn_field(response) else {
             return Self::from_cache_control(response);
         };
-        if targeted.max_age.or(targeted.s_maxage).is_none() {
+        if !targeted.has_lifetime() {
             // It grants nothing, so it must not clear the way for a route's `ttl` either.
             let general = Self::from_cache_control(response);
             targeted.private |= general.private;

@@ -54,6 +54,8 @@ pub struct StaleRules {
     pub strategy: Strategy,
     pub while_revalidate: Option<Millis>,
     pub if_error: Option<Millis>,
+    /// The key holds a credential, which may have been revoked since its response was stored.
+    pub per_caller: bool,
 }
 
 /// The lifetime that the origin states, if any. `received` is Unix time.
@@ -128,7 +130,7 @@ fn stale_windows(span: &Span, rules: &StaleRules) -> (Millis, Millis) {
     let while_revalidate = (origin.stale_while_revalidate.or(rules.while_revalidate))
         .unwrap_or(if logical { LOGICAL_WINDOW } else { 0 });
     // `s-maxage` implies `proxy-revalidate`, which only a window that someone asked for overrides.
-    let by_default = span.default_windows && origin.s_maxage.is_none();
+    let by_default = span.default_windows && origin.s_maxage.is_none() && !rules.per_caller;
     let if_error = (origin.stale_if_error.or(rules.if_error)).unwrap_or(if by_default {
         DEFAULT_IF_ERROR
     } else {

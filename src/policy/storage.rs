@@ -1,13 +1,13 @@
 //! Whether a response may be stored, for whom and for how long (RFC 9111 §3).
 
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, HeaderName, StatusCode, header};
 
-use super::caller::Caller;
+use super::caller::{Caller, HeaderRules};
 use super::directives::Directives;
 use super::fields;
 use super::freshness::{self, Age, ByHeat, Heat, Span, StaleRules};
 use crate::model::time::{HOUR, Millis};
-use crate::model::{Audience, Meaning, Reason, Terms};
+use crate::model::{Audience, Meaning, Reason, Terms, packed};
 
 /// A pin's timer renews this long before it runs out.
 const PINNED_LIFETIME: Millis = 365 * 24 * HOUR;
@@ -20,6 +20,15 @@ pub enum Ignorable {
     Pragma,
     SetCookie,
     Vary,
+}
+
+impl Ignorable {
+    pub const ALL: [Self; 5] =
+        [Self::CacheControl, Self::Expires, Self::Pragma, Self::SetCookie, Self::Vary];
+
+    pub fn name(self) -> &'static str {
+        ["cache-control", "expires", "pragma", "set-cookie", "vary"][self as usize]
+    }
 }
 
 /// One route's settings for storing responses.
@@ -71,6 +80,19 @@ pub fn is_try_later(status: StatusCode) -> bool {
 }
 
 impl Rules {
+    /// Fills in `id`.
+    pub fn with_id(self) -> Self {
+        let Self { id: _, ttl, override_ttl, negative_ttl, jitter, stale, ignored } = &self;
+        let StaleRules { strategy, while_revalidate, if_error, per_caller } = *stale;
+        let ttl = ttl.map(|ttl| [ttl.hot, ttl.warm, ttl.cold]);
+        let ignored: Vec<_> = ignored.iter().map(|&header| header as u8).collect();
+        let fields = packed(&(
+            (ttl, override_ttl, negative_ttl, [jitter.hot, jitter.warm, jitter.cold]),
+            (strategy as u8, while_revalidate, if_error, per_caller, ignored),
+        ));
+        Self { id: xxhash_rust::xxh3::xxh3_64(&fields), ..self }
+    }
+
     pub fn ignores(&self, header: Ignorable) -> bool {
         self.ignored.contains(&header)
     }
@@ -89,13 +111,12 @@ impl Rules {
         directives
     }
 
-    /// The terms on which `caller`'s response may be stored, or why it may not.
+    /// The terms on which a response that passes [`check_shareable`] may be stored for `caller`,
+    /// or why it may not.
     pub fn terms(&self, response: &ResponseFacts, caller: &Caller) -> Result<Terms, Reason> {
-        check_shareable(response.headers, response.directives)?;
         check_status(response)?;
         let terms = self.lifetime_terms(response)?;
-        let turned_away = is_refusal(response.status) || is_try_later(response.status);
-        if terms.audience < caller.needs || (turned_away && caller.needs > Audience::Plain) {
+        if terms.audience < caller.needs {
             return Err(caller.reason());
         }
         Ok(terms)
@@ -133,12 +154,13 @@ impl Rules {
         }
         // The origin may have limited who shares it, in a header that the route disregards.
         let ignores_limits = self.ignores(Ignorable::CacheControl) || self.ignores(Ignorable::Vary);
-        let overrides_a_refusal = own.is_some() && stated == Some(0);
+        // These speak of the caller, whatever headers a framework puts on every response.
+        let turns_away = is_refusal(response.status) || is_try_later(response.status);
         Ok(Terms {
             age_on_arrival: age.corrected,
             lifetime,
             audience: match stated {
-                Some(_) if !overrides_a_refusal && !ignores_limits => stated_audience(directives),
+                Some(1..) if !turns_away && !ignores_limits => stated_audience(directives),
                 _ => Audience::Plain,
             },
             meaning: response.meaning,
@@ -168,18 +190,36 @@ impl Rules {
 }
 
 /// Whether anyone but the client that asked for it may ever see a response.
-pub fn check_shareable(response: &HeaderMap, directives: &Directives) -> Result<(), Reason> {
+pub fn check_shareable(
+    response: &HeaderMap,
+    directives: &Directives,
+    rules: &HeaderRules,
+    caller: &Caller,
+) -> Result<(), Reason> {
     if directives.no_store {
         Err(Reason::NoStore)
     } else if directives.private {
         Err(Reason::Private)
     } else if response.contains_key(header::SET_COOKIE) {
         Err(Reason::SetCookie)
+    } else if !caller.is_in_key() && credential_in(response, directives, rules).is_some() {
+        Err(Reason::SetsCredential)
     } else if fields::is_event_stream(response) {
         Err(Reason::Stream)
     } else {
         Ok(())
     }
+}
+
+/// A header that hands the client a credential, and that would be stored with the response.
+pub fn credential_in<'r>(
+    response: &'r HeaderMap,
+    directives: &Directives,
+    rules: &HeaderRules,
+) -> Option<&'r HeaderName> {
+    response.keys().find(|name| {
+        rules.is_response_credential(name) && !directives.unstored_fields.contains(name)
+    })
 }
 
 fn check_status(response: &ResponseFacts) -> Result<(), Reason> {
@@ -197,8 +237,6 @@ fn stated_audience(directives: &Directives) -> Audience {
     let cdn_lifetime = directives.targeted && directives.max_age.is_some();
     if directives.public || directives.s_maxage.is_some() || cdn_lifetime {
         Audience::Everyone
-    } else if directives.must_revalidate {
-        Audience::Authorized
     } else {
         Audience::Anonymous
     }

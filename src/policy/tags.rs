@@ -26,11 +26,19 @@ pub fn take(response: &mut HeaderMap) -> Vec<Bytes> {
     {
         return Vec::new();
     }
-    let words = response.get_all(SURROGATE_KEY).into_iter().flat_map(|line| {
-        line.as_bytes().split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
-    });
-    let listed = fields::members(response, CACHE_TAG);
-    let mut tags: Vec<_> = words.chain(listed).map(Bytes::copy_from_slice).collect();
+    // One header separates with spaces and the other with commas, but origins mix them up. So a
+    // tag counts both whole and in its parts, and a purge of either finds the entry.
+    let words = response.get_all(SURROGATE_KEY).into_iter();
+    let words = words.flat_map(|line| line.as_bytes().split(u8::is_ascii_whitespace));
+    let mut tags = Vec::new();
+    for tag in words.chain(fields::members(response, CACHE_TAG)) {
+        let parts = tag.split(|byte| *byte == b',' || byte.is_ascii_whitespace());
+        let first = tags.len();
+        tags.extend(parts.filter(|part| !part.is_empty()).map(Bytes::copy_from_slice));
+        if tags.len() > first + 1 {
+            tags.push(Bytes::copy_from_slice(tag));
+        }
+    }
     response.remove(SURROGATE_KEY);
     response.remove(CACHE_TAG);
     tags.extend(groups(response, CACHE_GROUPS));
@@ -85,9 +93,27 @@ impl std::str::FromStr for Template {
     }
 }
 
+impl std::fmt::Display for Template {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.iter().try_for_each(|piece| match piece {
+            Piece::Text(text) => formatter.write_str(text),
+            Piece::Parameter(name) => write!(formatter, "{{{name}}}"),
+            Piece::Header(name) => write!(formatter, "{{header.{name}}}"),
+        })
+    }
+}
+
 impl Template {
     pub fn pieces(&self) -> &[Piece] {
         &self.0
+    }
+
+    /// The request headers that the tag is made from.
+    pub fn headers(&self) -> impl Iterator<Item = &HeaderName> {
+        self.0.iter().filter_map(|piece| match piece {
+            Piece::Header(name) => Some(name),
+            _ => None,
+        })
     }
 
     /// Gives nothing if the request lacks a header that the tag needs.
@@ -112,7 +138,7 @@ impl Template {
 
     /// Whether the tag holds a credential, and is therefore kept only as a digest.
     pub fn is_secret(&self, rules: &HeaderRules) -> bool {
-        self.0.iter().any(|piece| matches!(piece, Piece::Header(name) if rules.is_credential(name)))
+        self.headers().any(|name| rules.is_credential(name))
     }
 }
 
@@ -128,9 +154,12 @@ mod tests {
 
     #[test]
     fn tags_come_from_three_headers_of_which_clients_see_one() {
-        let mut response =
-            headers(&["surrogate-key: a  B", "cache-tag: c, d e", r#"cache-groups: "f,g";x=1, h"#]);
-        assert_eq!(take(&mut response), ["a", "B", "c", "d e", "f,g", "h"]);
+        let mut response = headers(&[
+            "surrogate-key: a,  B",
+            "cache-tag: c, d e",
+            r#"cache-groups: "f,g";x=1, h"#,
+        ]);
+        assert_eq!(take(&mut response), ["a", "B", "c", "d", "e", "d e", "f,g", "h"]);
         assert_eq!(response.keys().collect::<Vec<_>>(), ["cache-groups"]);
     }
 

@@ -45,18 +45,8 @@ async fn the_pins_guards_and_purges_of_schema_1_are_read() {
     }
 }
 
+/// Its audience was decided by rules that shared too much.
 #[test]
-fn an_envelope_of_format_1_is_read() {
-    let envelope =
-        Envelope::decode(include_bytes!("../fixtures/v1/envelope.bin"), 1 << 20).unwrap();
-    assert_eq!(levee::model::KeyParts::of(&envelope.key).url, "/x/stored?a=1");
-    assert_eq!((envelope.status.as_u16(), &envelope.body[..]), (200, &b"levee ".repeat(1000)[..]));
-    assert_eq!(
-        (envelope.vary.to_text().as_str(), &envelope.tags[..]),
-        ("accept", &["one".into(), "two".into()][..] as &[bytes::Bytes])
-    );
-    assert_eq!(
-        (envelope.terms.lifetime.fresh, envelope.header(&http::header::ETAG).unwrap().as_bytes()),
-        (600_000, &b"\"v1\""[..])
-    );
+fn an_envelope_of_format_1_is_a_miss() {
+    assert_eq!(Envelope::decode(include_bytes!("../fixtures/v1/envelope.bin"), 1 << 20), None);
 }

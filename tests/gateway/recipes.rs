@@ -100,14 +100,10 @@ async fn a_paid_api_gets_its_secrets_and_nobody_else_does() {
     );
     assert_eq!((other.get("/weather/now?a=1&b=2").await.text(), origin.count()), ("sunny", 1));
     assert_eq!(origin.last().target, "/now?a=1&b=2&appid=hunter2%26id");
-    assert!(
-        other
-            .get("/weather/now?a=1&b=2")
-            .header("authorization", "own")
-            .await
-            .cache()
-            .contains("credentials")
-    );
+    let signed_in = |path| other.get(path).header("authorization", "own").header("cookie", "s=1");
+    assert!(signed_in("/weather/now?a=1&b=2").await.is_hit());
+    signed_in("/weather/later").await;
+    assert_eq!([origin.last().header("authorization"), origin.last().header("cookie")], ["", ""]);
 
     let refused = one.request("DELETE", "/weather/now").await;
     assert_eq!((refused.status, refused.header("allow").as_str()), (405, "GET, HEAD"));

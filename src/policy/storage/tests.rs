@@ -1,6 +1,5 @@
 use super::*;
 use crate::model::Lifetime;
-use crate::policy::caller::HeaderRules;
 use crate::policy::freshness::Strategy;
 use crate::policy::headers;
 
@@ -18,7 +17,10 @@ fn judge(rules: &Rules, request: &[&str], status: u16, response: &[&str]) -> Res
         pinned: false,
         draw: 0.5,
     };
-    rules.terms(&response, &HeaderRules::default().caller(&headers(request)))
+    let header_rules = HeaderRules::default();
+    let caller = header_rules.caller(&headers(request));
+    check_shareable(response.headers, response.directives, &header_rules, &caller)?;
+    rules.terms(&response, &caller)
 }
 
 fn lifetime(rules: &Rules, directives: &str) -> Lifetime {
@@ -43,6 +45,8 @@ fn prohibitions_outrank_an_overriding_ttl() {
         ("cache-control: no-cache", Reason::Expired),
         ("pragma: no-cache", Reason::Expired),
         ("set-cookie: a=b", Reason::SetCookie),
+        ("x-auth-token: t", Reason::SetsCredential),
+        ("cache-control: must-understand, no-store", Reason::NoStore),
         ("content-type: text/event-stream; charset=utf-8", Reason::Stream),
     ] {
         assert_eq!(judge(&rules, &[], 200, &[line]), Err(reason), "{line}");
@@ -78,8 +82,7 @@ fn credentials_need_a_response_that_is_marked_as_shared() {
         assert!(stored("cookie: a", shared));
     }
     assert!(stored("cookie: a", "cdn-cache-control: max-age=9"));
-    assert!(stored("authorization: a", "cache-control: max-age=9, must-revalidate"));
-    assert!(!stored("cookie: a", "cache-control: max-age=9, must-revalidate"));
+    assert!(!stored("authorization: a", "cache-control: max-age=9, must-revalidate"));
     assert!(!stored("authorization: a", "cache-control: max-age=9"));
     assert!(!stored("authorization: a", "cache-control: public"));
 }
@@ -97,6 +100,27 @@ fn an_unknown_header_needs_a_stated_lifetime() {
 fn one_callers_refusal_is_never_stored() {
     let public = ["cache-control: public, max-age=9"];
     assert_eq!(judge(&with_ttl(), &["cookie: a"], 403, &public), Err(Reason::Credentials));
+}
+
+#[test]
+fn a_refusal_or_what_is_never_fresh_is_only_for_plain_requests() {
+    for (status, directives) in [
+        (401, "public, max-age=9"),
+        (200, "public, max-age=0"),
+        (200, "s-maxage=0, max-age=9"),
+        (200, "public, max-age=9, no-cache"),
+    ] {
+        let response = [&format!("cache-control: {directives}"), "etag: \"1\""];
+        let terms = judge(&Rules::default(), &[], status, &response).unwrap();
+        assert_eq!(terms.audience, Audience::Plain, "{status} {directives}");
+    }
+}
+
+#[test]
+fn must_understand_lifts_no_store_only_for_a_known_status() {
+    let response = ["cache-control: max-age=9, must-understand, no-store"];
+    assert!(judge(&Rules::default(), &[], 200, &response).is_ok());
+    assert_eq!(judge(&Rules::default(), &[], 599, &response), Err(Reason::Status));
 }
 
 #[test]
