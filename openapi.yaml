@@ -153,11 +153,23 @@ paths:
         required: true
         schema:
           type: string
+      - name: column
+        in: query
+        description: The name or number of the column that holds the items, in a list that has several.
+        required: false
+        schema:
+          type: string
+      - name: force
+        in: query
+        description: Take a list that lacks most of the ids that were lately seen to exist.
+        required: false
+        schema:
+          type: boolean
       requestBody:
         content:
           text/plain:
             schema:
-              $ref: '#/components/schemas/IdLines'
+              $ref: '#/components/schemas/Lines'
         required: true
       responses:
         '200':
@@ -191,7 +203,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '413':
-          description: The body is over 128 MiB.
+          description: The body is over 16 MiB, or 128 MiB for a list of URLs or ids.
           content:
             application/problem+json:
               schema:
@@ -226,6 +238,12 @@ paths:
       - name: route
         in: path
         required: true
+        schema:
+          type: string
+      - name: column
+        in: query
+        description: The name or number of the column that holds the items, in a list that has several.
+        required: false
         schema:
           type: string
       requestBody:
@@ -269,7 +287,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '413':
-          description: The body is over 128 MiB.
+          description: The body is over 16 MiB, or 128 MiB for a list of URLs or ids.
           content:
             application/problem+json:
               schema:
@@ -373,7 +391,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '413':
-          description: The body is over 128 MiB.
+          description: The body is over 16 MiB, or 128 MiB for a list of URLs or ids.
           content:
             application/problem+json:
               schema:
@@ -436,7 +454,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '413':
-          description: The body is over 128 MiB.
+          description: The body is over 16 MiB, or 128 MiB for a list of URLs or ids.
           content:
             application/problem+json:
               schema:
@@ -500,7 +518,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '413':
-          description: The body is over 128 MiB.
+          description: The body is over 16 MiB, or 128 MiB for a list of URLs or ids.
           content:
             application/problem+json:
               schema:
@@ -573,6 +591,13 @@ paths:
       - warm
       summary: Start to fetch a list of URLs into the cache
       operationId: warm
+      parameters:
+      - name: column
+        in: query
+        description: The name or number of the column that holds the items, in a list that has several.
+        required: false
+        schema:
+          type: string
       requestBody:
         content:
           application/json:
@@ -608,7 +633,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '413':
-          description: The body is over 128 MiB.
+          description: The body is over 16 MiB, or 128 MiB for a list of URLs or ids.
           content:
             application/problem+json:
               schema:
@@ -963,10 +988,6 @@ components:
           items:
             $ref: '#/components/schemas/HotKey'
           description: Hottest first.
-    IdLines:
-      type: string
-      description: The same for a whole list of ids, which must not be JSON.
-      pattern: ^(?!\s*\[)[^\x00]*$
     L1Status:
       type: object
       required:
@@ -988,8 +1009,9 @@ components:
           minimum: 0
     Lines:
       type: string
-      description: One item on each line, in UTF-8. Blank lines and spaces around an item are ignored.
-      pattern: ^[^\x00]*$
+      description: |-
+        A list in UTF-8: an item on each line, CSV, or for URLs a sitemap. One that is ambiguous is
+        refused, with its line and the cause.
     NodeStatus:
       type: object
       required:

@@ -76,7 +76,7 @@ pub fn respond(status: StatusCode, answer: impl Serialize) -> Response {
     (status = 503, description = "Not recorded. Applied here, and resent when Redis returns.", body = Acknowledged),
 ))]
 pub async fn purge(State(admin): Shared, body: Body) -> Result<Response, Problem> {
-    let (selection, routes) = (input::json(body).await?, admin.engine.routes());
+    let (selection, routes) = (input::json(body, input::SMALL_BODY).await?, admin.engine.routes());
     let events = routes.purge_events(&selection)?;
     let (status, mut answer) =
         Acknowledged::of(admin.engine.fleet.announce(&events, PATIENCE).await);
@@ -88,7 +88,7 @@ pub async fn purge(State(admin): Shared, body: Body) -> Result<Response, Problem
 /// Explain where a URL is stored, or why it is not
 #[utoipa::path(get, path = "/v1/entries", params(
     ("url" = UrlText, Query),
-    ("header" = Option<Vec<super::openapi::HeaderLine>>, Query, nullable = false, max_items = 100, description = "A request header, as `Name: value`."),
+    ("header" = Option<Vec<super::schemas::HeaderLine>>, Query, nullable = false, max_items = 100, description = "A request header, as `Name: value`."),
 ), responses((status = 200, description = "The explanation.", body = Explanation)))]
 pub async fn entries(State(admin): Shared, uri: Uri) -> Result<Json<Explanation>, Problem> {
     let query = input::query(&uri, &["url", "header"])?;

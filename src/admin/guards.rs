@@ -7,20 +7,21 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::Response;
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, StatusCode, Uri, header};
+use serde::de::{Unexpected, Visitor};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tokio::time::{Instant, sleep};
 use utoipa::ToSchema;
 
 use super::cache::{Acknowledged, PATIENCE, respond};
 use super::input::{self, Name};
-use super::openapi::{IdLines, Lines};
 use super::problem::Problem;
+use super::schemas::{ColumnParameter, Lines};
 use super::{Admin, Shared};
-use crate::guard::{Guard, GuardStatus, hash_id};
-use crate::model::Event;
+use crate::guard::{Guard, GuardStatus, Ids, LoadOptions, listed_ids};
+use crate::model::{Event, bounded};
 use crate::policy::fields;
+use crate::policy::lists::Items;
 use crate::purge::Receipt;
 
 const MAX_ADDED: usize = 1_000_000;
@@ -42,31 +43,46 @@ pub struct GuardChange {
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct AddRequest {
-    #[schema(schema_with = super::openapi::ids)]
+    #[serde(deserialize_with = "bounded::list::<MAX_ADDED, _, _>")]
+    #[schema(schema_with = super::schemas::ids)]
     ids: Vec<Id>,
 }
 
-/// Given as text or as a whole number, and kept as its hash.
-#[derive(Deserialize)]
-#[serde(try_from = "Value")]
-struct Id(u64);
+/// Given as text or as a whole number, and kept as its hashes.
+struct Id(Ids);
 
-impl TryFrom<Value> for Id {
-    type Error = &'static str;
+impl<'de> Deserialize<'de> for Id {
+    fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        source.deserialize_any(IdVisitor)
+    }
+}
 
-    fn try_from(value: Value) -> Result<Self, Self::Error> {
-        let as_float = || {
-            value
-                .as_f64()
-                .filter(|n| n.fract() == 0.0 && n.abs() < i64::MAX as f64)
-                .map(|n| n as i64)
-        };
-        let text = value
-            .as_str()
-            .map(String::from)
-            .or_else(|| Some(value.as_i64().or_else(as_float)?.to_string()));
-        text.map(|text| Self(hash_id(text.as_bytes())))
-            .ok_or("an id must be text, or a whole number that fits in 64 bits")
+struct IdVisitor;
+
+impl Visitor<'_> for IdVisitor {
+    type Value = Id;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("text, or a whole number that fits in 64 bits")
+    }
+
+    fn visit_str<E>(self, id: &str) -> Result<Id, E> {
+        Ok(Id(listed_ids(id)))
+    }
+
+    fn visit_i64<E: serde::de::Error>(self, id: i64) -> Result<Id, E> {
+        self.visit_str(&id.to_string())
+    }
+
+    fn visit_u64<E: serde::de::Error>(self, id: u64) -> Result<Id, E> {
+        self.visit_str(&id.to_string())
+    }
+
+    fn visit_f64<E: serde::de::Error>(self, id: f64) -> Result<Id, E> {
+        match id.fract() == 0.0 && id.abs() < i64::MAX as f64 {
+            true => self.visit_i64(id as i64),
+            false => Err(E::invalid_value(Unexpected::Float(id), &self)),
+        }
     }
 }
 
@@ -96,8 +112,9 @@ pub async fn status(State(admin): Shared, Name(route): Name) -> Result<Json<Guar
 /// Replace a guard's ids
 ///
 /// The list is streamed, and may be of any length. Ids that are added meanwhile are kept.
-#[utoipa::path(put, path = "/v1/guards/{route}", operation_id = "load_guard", params(("route" = String, Path)),
-    request_body(content = IdLines, content_type = "text/plain"),
+#[utoipa::path(put, path = "/v1/guards/{route}", operation_id = "load_guard", params(("route" = String, Path), ColumnParameter,
+    ("force" = Option<bool>, Query, nullable = false, description = "Take a list that lacks most of the ids that were lately seen to exist.")),
+    request_body(content = Lines, content_type = "text/plain"),
     responses(
         (status = 200, description = "Every node has the new filter.", body = GuardChange),
         (status = 202, description = "Recorded, but a node has not answered.", body = GuardChange),
@@ -107,6 +124,7 @@ pub async fn status(State(admin): Shared, Name(route): Name) -> Result<Json<Guar
 pub async fn load(
     State(admin): Shared,
     Name(route): Name,
+    uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
@@ -121,7 +139,11 @@ pub async fn load(
             "send text/plain, with an id on each line",
         ));
     }
-    let loaded = guard.load(input::chunks(body)).await.map_err(Problem::invalid)?;
+    let query = input::query(&uri, &["column", "force"])?;
+    let force = input::last(&query, "force").map_or(Ok(false), |force| force.parse());
+    let force = force.map_err(|_| Problem::invalid("force must be true or false"))?;
+    let options = LoadOptions { column: input::last(&query, "column"), force };
+    let loaded = guard.load(input::chunks(body), options).await.map_err(Problem::invalid)?;
     let fleet = &admin.engine.fleet;
     let mut receipt = fleet.announce(&[Event::Changed], PATIENCE).await;
     receipt.recorded &= loaded.shared;
@@ -140,7 +162,7 @@ pub async fn load(
 }
 
 /// Add ids to a guard
-#[utoipa::path(post, path = "/v1/guards/{route}/ids", operation_id = "add_to_guard", params(("route" = String, Path)),
+#[utoipa::path(post, path = "/v1/guards/{route}/ids", operation_id = "add_to_guard", params(("route" = String, Path), ColumnParameter),
     request_body(content((AddRequest = "application/json"), (Lines = "text/plain"))),
     responses(
         (status = 200, description = "Every node has the ids.", body = GuardChange),
@@ -151,23 +173,23 @@ pub async fn load(
 pub async fn add(
     State(admin): Shared,
     Name(route): Name,
+    uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
     let guard = guard_of(&admin, &route)?;
-    let ids = match input::is_text(&headers) {
-        true => input::list(body, MAX_ADDED)
-            .await?
-            .iter()
-            .map(|id| Id(hash_id(id.as_bytes())))
-            .collect(),
-        false => input::json::<AddRequest>(body).await?.ids,
+    let column = input::last(&input::query(&uri, &["column"])?, "column");
+    let ids = match input::is_list(&headers) {
+        true => {
+            let listed = input::list(body, Items::Ids, column, MAX_ADDED).await?;
+            listed.iter().map(|id| Id(listed_ids(id))).collect()
+        }
+        false => input::json::<AddRequest>(body, input::LARGE_BODY).await?.ids,
     };
-    input::within(ids.len(), MAX_ADDED, "ids")?;
     let nodes = admin.engine.fleet.nodes().len();
     let mut receipt = Receipt { recorded: true, nodes, acknowledged: nodes };
     for batch in ids.chunks(ADDED_AT_ONCE) {
-        let events = guard.learn(&batch.iter().map(|id| id.0).collect::<Vec<_>>()).await;
+        let events = guard.learn(&Vec::from_iter(batch.iter().flat_map(|id| &id.0).copied())).await;
         receipt = receipt.and(admin.engine.fleet.announce(&events, PATIENCE).await);
         tokio::task::yield_now().await;
     }

@@ -8,6 +8,7 @@ mod openapi;
 mod page;
 mod pins;
 mod problem;
+mod schemas;
 pub mod token;
 mod warm;
 

@@ -3,11 +3,12 @@
 use axum::response::IntoResponse;
 use http::header;
 use serde_json::json;
+use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, Schema};
-use utoipa::{OpenApi, ToSchema};
 
 use super::problem::Problem;
+use super::schemas::{HeaderLine, schema};
 use super::{cache, guards, node, pins, warm};
 use crate::cache::UrlText;
 
@@ -23,55 +24,6 @@ use crate::cache::UrlText;
     components(schemas(Problem, UrlText, HeaderLine))
 )]
 struct Api;
-
-/// One item on each line, in UTF-8. Blank lines and spaces around an item are ignored.
-#[derive(ToSchema)]
-#[schema(pattern = r"^[^\x00]*$")]
-pub struct Lines(#[expect(dead_code, reason = "only its schema is used")] String);
-
-/// The same for a whole list of ids, which must not be JSON.
-#[derive(ToSchema)]
-#[schema(pattern = r"^(?!\s*\[)[^\x00]*$")]
-pub struct IdLines(#[expect(dead_code, reason = "only its schema is used")] String);
-
-#[derive(ToSchema)]
-#[schema(
-    pattern = r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+:[^\x00-\x08\x0a-\x1f\x7f]*$",
-    example = "Accept-Language: de"
-)]
-pub struct HeaderLine(#[expect(dead_code, reason = "only its schema is used")] String);
-
-fn schema(json: serde_json::Value) -> Schema {
-    serde_json::from_value(json).expect("the schema is valid")
-}
-
-pub fn header_table() -> Schema {
-    schema(json!({
-        "type": "object",
-        "description": "Request headers to fetch with.",
-        "maxProperties": 100,
-        "propertyNames": { "type": "string", "pattern": "^[!#$%&'*+.^_`|~0-9A-Za-z-]+$" },
-        "additionalProperties": { "type": "string", "pattern": r"^[^\x00-\x08\x0a-\x1f\x7f]*$" },
-    }))
-}
-
-pub fn ids() -> Schema {
-    let number = json!({ "type": "integer", "minimum": i64::MIN, "maximum": i64::MAX });
-    schema(
-        json!({ "type": "array", "maxItems": 1_000_000, "items": { "oneOf": [{ "type": "string" }, number] } }),
-    )
-}
-
-pub fn interval() -> Schema {
-    const WITH_UNIT: &str = "^([1-9][0-9]{2,6} ?ms|[1-9][0-9]{0,3}( ?s)?|[1-9][0-9]{0,2} ?m(in)?|(1?[1-9]|2[0-4]) ?h|1 ?d)$";
-    schema(json!({
-        "description": "The time between refreshes, from 100 ms to a day. A minute by default.",
-        "oneOf": [
-            { "type": "number", "minimum": 0.1, "maximum": 86400, "description": "Seconds." },
-            { "type": "string", "pattern": WITH_UNIT, "examples": ["30s", "5 min"] },
-        ],
-    }))
-}
 
 /// A purge needs at least one target, which the derived schema cannot say.
 fn require_a_target(selection: RefOr<Schema>) -> Schema {
@@ -103,7 +55,11 @@ pub fn document() -> String {
                 ("401", "The token is missing or wrong.", true),
                 ("400", "The body cannot be read.", operation.request_body.is_some()),
                 ("404", "What it names does not exist.", takes_input),
-                ("413", "The body is over 128 MiB.", operation.request_body.is_some()),
+                (
+                    "413",
+                    "The body is over 16 MiB, or 128 MiB for a list of URLs or ids.",
+                    operation.request_body.is_some(),
+                ),
                 (
                     "415",
                     "The body is of the wrong type.",

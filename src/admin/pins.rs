@@ -31,7 +31,7 @@ pub struct PinRequest {
     #[schema(value_type = UrlText)]
     url: String,
     #[serde(default = "a_minute")]
-    #[schema(schema_with = super::openapi::interval)]
+    #[schema(schema_with = super::schemas::interval)]
     every: Interval,
 }
 
@@ -73,7 +73,7 @@ pub async fn pin(State(admin): Shared, body: Body) -> Result<Response, Problem> 
     (status = 503, description = "Not recorded. Applied here, and sent when Redis returns.", body = Acknowledged),
 ))]
 pub async fn unpin(State(admin): Shared, uri: Uri, body: Body) -> Result<Response, Problem> {
-    let url = match input::query(&uri, &["url"])?.remove("url").and_then(|mut urls| urls.pop()) {
+    let url = match input::last(&input::query(&uri, &["url"])?, "url") {
         Some(url) => url,
         None => read(body).await?.0,
     };
@@ -81,7 +81,7 @@ pub async fn unpin(State(admin): Shared, uri: Uri, body: Body) -> Result<Respons
 }
 
 async fn read(body: Body) -> Result<(String, Duration), Problem> {
-    let PinRequest { url, every } = input::json(body).await?;
+    let PinRequest { url, every } = input::json(body, input::SMALL_BODY).await?;
     let every = match every {
         Interval::Seconds(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Interval::Text(text) => parse_duration(&text),

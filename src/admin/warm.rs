@@ -1,30 +1,31 @@
 //! Warm jobs.
 
-use std::collections::BTreeMap;
-
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, StatusCode, Uri, header};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Shared;
-use super::input::{self, Name};
-use super::openapi::header_table;
+use super::input::{self, MAX_HEADERS, Name};
 use super::problem::Problem;
+use super::schemas::{ColumnParameter, Lines, header_table};
 use crate::cache::{MAX_WARM_URLS, Progress, WarmError};
+use crate::model::bounded;
+use crate::policy::lists::Items;
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WarmRequest {
     /// One that is not valid fails alone, and is listed with its reason.
     #[schema(max_items = 1_000_000, example = json!(["/users/1", "/users/2"]))]
+    #[serde(deserialize_with = "bounded::list::<MAX_WARM_URLS, _, _>")]
     urls: Vec<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "bounded::pairs::<MAX_HEADERS, _>")]
     #[schema(schema_with = header_table)]
-    headers: BTreeMap<String, String>,
+    headers: Vec<(String, String)>,
     /// Fetch even what is fresh in the cache.
     #[serde(default)]
     refresh: bool,
@@ -48,8 +49,8 @@ impl From<WarmError> for Problem {
 }
 
 /// Start to fetch a list of URLs into the cache
-#[utoipa::path(post, path = "/v1/warm", operation_id = "warm",
-    request_body(content((WarmRequest = "application/json"), (super::openapi::Lines = "text/plain"))),
+#[utoipa::path(post, path = "/v1/warm", operation_id = "warm", params(ColumnParameter),
+    request_body(content((WarmRequest = "application/json"), (Lines = "text/plain"))),
     responses(
         (status = 202, description = "The job has started.", body = WarmStarted),
         (status = 429, description = "This node is running too many jobs.", body = Problem, content_type = "application/problem+json"),
@@ -57,16 +58,18 @@ impl From<WarmError> for Problem {
 )]
 pub async fn start(
     State(admin): Shared,
+    uri: Uri,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let request = match input::is_text(&headers) {
-        true => {
-            WarmRequest { urls: input::list(body, MAX_WARM_URLS).await?, ..WarmRequest::default() }
-        }
-        false => input::json(body).await?,
+    let column = input::last(&input::query(&uri, &["column"])?, "column");
+    let request = match input::is_list(&headers) {
+        true => WarmRequest {
+            urls: input::list(body, Items::Urls, column, MAX_WARM_URLS).await?,
+            ..WarmRequest::default()
+        },
+        false => input::json(body, input::LARGE_BODY).await?,
     };
-    input::within(request.urls.len(), MAX_WARM_URLS, "URLs")?;
     let headers = input::headers(
         request.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())),
     )?;

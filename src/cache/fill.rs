@@ -10,7 +10,7 @@ use super::entry::Entry;
 use super::job::{Conclusion, Fetched, Job, Manner};
 use super::notes::{Kind, Note};
 use super::respond::{Answer, Served};
-use crate::guard::Verdict;
+use crate::guard::Passed;
 use crate::model::time::{self};
 use crate::model::{Audience, Body, Error, Outcome, Reason};
 use crate::origin::Reply;
@@ -25,7 +25,7 @@ impl Engine {
         let is_vouched_for = matches!(job.ask.purpose, Purpose::Warm { .. } | Purpose::Pin { .. });
         if let Some(guard) = job.ask.route.guard.as_ref().filter(|_| job.verdict.is_none()) {
             let judged = if job.is_known_to_exist() || is_vouched_for {
-                Verdict::Known
+                Passed { is_known: true, probe: None }
             } else {
                 guard.judge(&job.ask.guarded_ids()).await?
             };
@@ -68,13 +68,20 @@ impl Engine {
         let started = time::now();
         // Checked after the job was dated, so that a 304 cannot carry a copy across a purge.
         job.search.prior.take_if(|prior| !self.is_valid(prior, started));
+        let probe = job.verdict.as_mut().and_then(|passed| passed.probe.take());
         let job = &*job;
         let method =
             if job.manner == Manner::AsAsked { job.ask.method.clone() } else { Method::GET };
-        let is_known = job.verdict == Some(Verdict::Known) || job.is_known_to_exist();
+        let is_known =
+            job.verdict.as_ref().is_some_and(|passed| passed.is_known) || job.is_known_to_exist();
         let (mut reply, mut tags) =
             self.call(&job.ask, method, &|| job.origin_headers(), None, is_known).await?;
 
+        if let Some(probe) = probe
+            && reply.meaning == crate::model::Meaning::Success
+        {
+            probe.give_back();
+        }
         let confirmed =
             job.search.prior.clone().filter(|_| reply.head.status == StatusCode::NOT_MODIFIED);
         if let Some(Entry { envelope, .. }) = confirmed.as_deref() {

@@ -12,7 +12,6 @@ use super::rescue::{Failure, without_stale};
 use super::resolve::within_wait_timeout;
 use super::respond::Answer;
 use super::{CacheRequest, Engine};
-use crate::guard::Verdict;
 use crate::model::{Audience, Body, Error, Forward, Meaning, Outcome, Reason, Response, mark};
 use crate::origin::{Call, Priority, Reply, Upload};
 use crate::policy::storage::Ignorable;
@@ -37,7 +36,7 @@ impl CacheRequest {
     /// Gives true if the request should be queued with those for things known to exist.
     pub(super) async fn pass_guard(&self) -> Result<bool, Error> {
         match self.route.guard.as_ref().filter(|_| self.is_read()) {
-            Some(guard) => Ok(guard.judge(&self.guarded_ids()).await? == Verdict::Known),
+            Some(guard) => Ok(guard.judge(&self.guarded_ids()).await?.is_known),
             // A flood of junk is a flood of reads, and must not hold up writes.
             None => Ok(!self.is_read()),
         }

@@ -12,7 +12,7 @@ use super::flight::Flight;
 use super::rescue::Failure;
 use super::respond::Served;
 use super::{CacheRequest, Lookup};
-use crate::guard::Verdict;
+use crate::guard::Passed;
 use crate::model::time::Millis;
 use crate::model::{Error, Meaning, Reason};
 use crate::origin::{Reply, Room};
@@ -43,7 +43,7 @@ pub(super) struct Job {
     /// From before the fetch, so that any purge during it is newer.
     pub began: Moment,
     pub id: u64,
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<Passed>,
 }
 
 pub(super) enum Conclusion {

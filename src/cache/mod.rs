@@ -87,7 +87,11 @@ impl Engine {
             move |news| match news {
                 News::Learned { guard, id } => guards.learned(guard, id),
                 News::Changed | News::Resync => {
-                    guards.look_again(matches!(news, News::Resync));
+                    if matches!(news, News::Resync) {
+                        guards.resync()
+                    } else {
+                        guards.look_again()
+                    }
                     pins.look_again();
                 }
             }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Route, Routes};
 use crate::guard::{Guard, Ids};
-use crate::model::{Event, Target};
+use crate::model::{Event, Target, bounded};
 use crate::policy::routing::host_of;
 use crate::policy::tags;
 use crate::policy::url::UserUrl;
@@ -47,12 +47,16 @@ pub struct TagText(#[expect(dead_code, reason = "only its schema is used")] Stri
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
     #[schema(value_type = Vec<UrlText>)]
+    #[serde(deserialize_with = "bounded::list::<MAX_EVENTS, _, _>")]
     pub urls: Vec<String>,
     #[schema(value_type = Vec<PrefixText>)]
+    #[serde(deserialize_with = "bounded::list::<MAX_EVENTS, _, _>")]
     pub prefixes: Vec<String>,
     #[schema(value_type = Vec<TagText>)]
+    #[serde(deserialize_with = "bounded::list::<MAX_EVENTS, _, _>")]
     pub tags: Vec<String>,
     /// Names of routes.
+    #[serde(deserialize_with = "bounded::list::<MAX_EVENTS, _, _>")]
     pub routes: Vec<String>,
     pub all: bool,
     /// End freshness, but let stale copies be served where the route allows them.

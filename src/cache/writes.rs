@@ -73,11 +73,9 @@ impl Engine {
 
     pub(super) fn learn_from_read(self: &Arc<Self>, ask: &CacheRequest) {
         let ids = ask.guarded_ids();
-        let Some(guard) = ask.route.guard.clone().filter(|guard| guard.has(&ids) == Some(false))
-        else {
+        let Some(guard) = ask.route.guard.clone().filter(|guard| guard.saw_exist(&ids)) else {
             return;
         };
-        guard.learn_here(&ids);
         let engine = self.clone();
         self.tasks.spawn(async move { engine.announce_for_write(&guard.learn(&ids).await).await });
     }

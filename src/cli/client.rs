@@ -16,7 +16,7 @@ use url::{Host, Url};
 use super::{Exit, printable, say};
 use crate::admin::{Acknowledged, token};
 use crate::config::{self, Secret};
-use crate::policy::lines;
+use crate::policy::lists::{self, Items};
 
 pub const DEFAULT_ADMIN: &str = "http://127.0.0.1:9080";
 const TOKEN_VARIABLE: &str = "LEVEE_ADMIN_TOKEN";
@@ -103,13 +103,15 @@ pub fn token_in_environment() -> Option<Secret> {
 pub fn with_listed(
     mut items: Vec<String>,
     file: Option<&Path>,
+    kind: Items,
+    column: Option<&str>,
     limit: usize,
 ) -> anyhow::Result<Vec<String>> {
     let Some(path) = file else { return Ok(items) };
     let listed = match path.to_str() {
-        Some("-") => lines::collect(std::io::stdin().lock(), limit),
+        Some("-") => lists::collect(std::io::stdin().lock(), kind, column, limit),
         _ => (std::fs::File::open(path).map_err(|error| error.to_string()))
-            .and_then(|file| lines::collect(std::io::BufReader::new(file), limit)),
+            .and_then(|file| lists::collect(file, kind, column, limit)),
     };
     items.extend(listed.map_err(|problem| anyhow!("{}: {problem}", path.display()))?);
     if items.is_empty() {

@@ -16,6 +16,7 @@ use super::Exit;
 use super::client::{self, Api, Fleets, Report};
 use crate::admin::GuardChange;
 use crate::guard::GuardStatus;
+use crate::policy::lists::Items;
 
 const CHUNK: usize = 256 * 1024;
 
@@ -29,20 +30,29 @@ pub struct Guard {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Replace the ids of a route's guard with those in a file, one on each line
+    /// Replace the ids of a route's guard with those in a file
     Load {
         route: String,
-        /// A file with an id on each line, or - for standard input
+        /// A file of ids (one on each line, or CSV), or - for standard input
         file: PathBuf,
+        /// The name or number of the column that holds them, in a file that has several
+        #[arg(long, value_name = "NAME")]
+        column: Option<String>,
+        /// Load it even if it lacks most of the ids that the origin has lately served
+        #[arg(long)]
+        force: bool,
     },
     /// Add ids to a route's guard
     Add {
         route: String,
         #[arg(required_unless_present = "file")]
         ids: Vec<String>,
-        /// A file with an id on each line, or - for standard input
+        /// A file of ids (one on each line, or CSV), or - for standard input
         #[arg(long, short)]
         file: Option<PathBuf>,
+        /// The name or number of the column that holds them, in a file that has several
+        #[arg(long, value_name = "NAME", requires = "file")]
+        column: Option<String>,
     },
     /// Show a guard's fill and its estimated false-positive rate
     Status { route: String },
@@ -52,7 +62,7 @@ impl Guard {
     pub(super) async fn run(self) -> anyhow::Result<Exit> {
         let fleets = &self.fleets;
         match self.action {
-            Action::Load { route, file } => {
+            Action::Load { route, file, column, force } => {
                 ensure!(
                     fleets.count() == 1 || file != Path::new("-"),
                     "standard input can go to only one --admin; give a file"
@@ -60,13 +70,21 @@ impl Guard {
                 let loaded = fleets.each(async |api| {
                     let request = api
                         .request(Method::PUT, &["guards", &route])
+                        .query(&[("column", column.as_deref()), ("force", force.then_some("true"))])
                         .header(header::CONTENT_TYPE, "text/plain");
                     change(api, request.body(stream(&file).await?), "loaded").await
                 });
                 loaded.await
             }
-            Action::Add { route, ids, file } => {
-                let ids = json!({ "ids": client::with_listed(ids, file.as_deref(), usize::MAX)? });
+            Action::Add { route, ids, file, column } => {
+                let ids = client::with_listed(
+                    ids,
+                    file.as_deref(),
+                    Items::Ids,
+                    column.as_deref(),
+                    usize::MAX,
+                )?;
+                let ids = json!({ "ids": ids });
                 let request =
                     |api: &Api| api.request(Method::POST, &["guards", &route, "ids"]).json(&ids);
                 fleets.each(async |api| change(api, request(api), "added").await).await

@@ -13,6 +13,7 @@ use super::client::{self, Api, Fleets, Report};
 use super::{Exit, printable};
 use crate::admin::WarmStarted;
 use crate::cache::{MAX_WARM_URLS, Progress, WarmState};
+use crate::policy::lists::Items;
 
 const POLL: Duration = Duration::from_millis(200);
 
@@ -21,9 +22,12 @@ pub struct Warm {
     /// A path with its query, or an absolute URL
     #[arg(value_name = "URL", required_unless_present = "file")]
     urls: Vec<String>,
-    /// A file with a URL on each line, or - for standard input
+    /// A file of URLs (one on each line, CSV or a sitemap), or - for standard input
     #[arg(long, short)]
     file: Option<PathBuf>,
+    /// The name or number of the column that holds them, in a file that has several
+    #[arg(long, value_name = "NAME", requires = "file")]
+    column: Option<String>,
     /// Fetch even what is fresh in the cache
     #[arg(long)]
     refresh: bool,
@@ -36,7 +40,13 @@ pub struct Warm {
 
 impl Warm {
     pub(super) async fn run(self) -> anyhow::Result<Exit> {
-        let urls = client::with_listed(self.urls, self.file.as_deref(), MAX_WARM_URLS)?;
+        let urls = client::with_listed(
+            self.urls,
+            self.file.as_deref(),
+            Items::Urls,
+            self.column.as_deref(),
+            MAX_WARM_URLS,
+        )?;
         let headers: BTreeMap<_, _> =
             self.headers.iter().map(|(name, value)| (name.as_str(), value)).collect();
         let job = json!({ "urls": urls, "headers": headers, "refresh": self.refresh });

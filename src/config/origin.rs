@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
-use super::Secret;
+use super::secret::SetValue;
 use super::values::{FromValue, parsed};
 use crate::policy::secrets;
 
@@ -86,25 +86,6 @@ impl Origin {
     pub fn hunted_secrets(&self) -> impl Iterator<Item = &str> {
         let hunted = self.secrets().filter(|(name, value)| secrets::is_hunted(name, value));
         hunted.map(|(_, value)| value)
-    }
-}
-
-/// A value in `set_headers` or `set_query`: a secret, or `{ plain = "…" }`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct SetValue {
-    pub value: Secret,
-    pub is_plain: bool,
-}
-
-impl FromValue for SetValue {
-    fn from_value(value: &Value) -> Result<Self, String> {
-        let table = value.as_object().filter(|table| table.len() == 1);
-        Ok(match table.and_then(|table| table.get("plain")) {
-            Some(plain) => {
-                Self { value: String::from_value(plain)?.as_str().into(), is_plain: true }
-            }
-            None => Self { value: Secret::from_value(value)?, is_plain: false },
-        })
     }
 }
 

@@ -62,3 +62,22 @@ impl FromValue for Secret {
         }
     }
 }
+
+/// A value in `set_headers` or `set_query`: a secret, or `{ plain = "…" }`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SetValue {
+    pub value: Secret,
+    pub is_plain: bool,
+}
+
+impl FromValue for SetValue {
+    fn from_value(value: &Value) -> Result<Self, String> {
+        let table = value.as_object().filter(|table| table.len() == 1);
+        Ok(match table.and_then(|table| table.get("plain")) {
+            Some(plain) => {
+                Self { value: String::from_value(plain)?.as_str().into(), is_plain: true }
+            }
+            None => Self { value: Secret::from_value(value)?, is_plain: false },
+        })
+    }
+}

@@ -7,10 +7,20 @@ use std::f64::consts::LN_2;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::policy::lists;
 use crate::store::FilterMeta;
 
 /// Aiming a little low keeps the measured rate under the target, for 2% more memory.
 const MARGIN: f64 = 0.85;
+
+/// The hashes of the ways to read one id. There is usually one.
+pub type Ids = smallvec::SmallVec<[u64; 2]>;
+
+/// The ways to read an id from a list. One too many only lets a little junk pass.
+pub fn listed_ids(id: &str) -> Ids {
+    let plain = lists::plain_number(id);
+    std::iter::once(id).chain(plain.as_deref()).map(|id| hash_id(id.as_bytes())).collect()
+}
 
 pub fn hash_id(id: &[u8]) -> u64 {
     xxhash_rust::xxh3::xxh3_64(id)

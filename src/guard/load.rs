@@ -1,6 +1,5 @@
 //! Building a guard's filter from a list of ids, uploaded or fetched from its `source`.
 
-use std::io::BufReader;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,16 +8,27 @@ use futures_util::{Stream, TryStreamExt};
 use http_body_util::BodyExt;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
-use super::Guard;
-use super::filter::{Filter, hash_id};
+use super::filter::{Filter, listed_ids};
+use super::judge::Guard;
 use crate::model::time;
-use crate::policy::lines;
+use crate::policy::lists::{self, Items};
 
 /// How long a node has the fleet's turn at a source without renewing it.
 const TURN: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 
-/// Text with an id on each line.
+/// Fewer sightings than this say too little about a list.
+const LEAST_SEEN: usize = 5;
+
+#[derive(Default)]
+pub struct LoadOptions {
+    /// The column that holds the ids, in a list that has several.
+    pub column: Option<String>,
+    /// Takes the list even if it lacks most of the ids that were lately seen to exist.
+    pub force: bool,
+}
+
+/// A list of ids, as it arrives.
 pub trait List: Stream<Item = std::io::Result<Bytes>> + Send + Unpin + 'static {}
 
 impl<S: Stream<Item = std::io::Result<Bytes>> + Send + Unpin + 'static> List for S {}
@@ -33,8 +43,8 @@ pub struct Loaded {
 
 impl Guard {
     /// Replaces the filter with one of `list`'s ids. A list that breaks off changes nothing.
-    pub async fn load(&self, list: impl List) -> Result<Loaded, String> {
-        self.rebuild(async { Ok(list) }, true).await
+    pub async fn load(&self, list: impl List, options: LoadOptions) -> Result<Loaded, String> {
+        self.rebuild(async { Ok(list) }, options, true).await
     }
 
     /// The list is asked for only once the new filter is collecting the ids that are added, since
@@ -42,25 +52,22 @@ impl Guard {
     async fn rebuild(
         &self,
         list: impl Future<Output = Result<impl List, String>>,
+        LoadOptions { column, force }: LoadOptions,
         may_be_empty: bool,
     ) -> Result<Loaded, String> {
-        let begun = self.store.unix_now();
-        let _loading = self.known.loading.lock().await;
-        let version = (begun * 1000 + fastrand::i64(0..1000)).max(self.known.version() + 1);
+        let begun = self.shared.store.unix_now();
+        let _loading = self.shared.known.loading.lock().await;
+        let version = (begun * 1000 + fastrand::i64(0..1000)).max(self.shared.known.version() + 1);
         let (capacity, rate) = (self.settings.capacity, self.settings.false_positive_rate.0);
         let filter = Arc::new(Filter::sized_for(capacity, rate, version));
-        self.known.start_building(&filter);
+        self.shared.known.start_building(&filter);
 
-        let text =
-            BufReader::with_capacity(64 * 1024, SyncIoBridge::new(StreamReader::new(list.await?)));
+        let text = SyncIoBridge::new(StreamReader::new(list.await?));
         let building = filter.clone();
         let build = move || {
             let mut ids = 0;
-            lines::read(text, |id| {
-                if ids == 0 && id.starts_with('[') {
-                    return Err("looks like JSON; put one id on each line".into());
-                }
-                building.insert(hash_id(id.as_bytes()));
+            lists::read(text, Items::Ids, column.as_deref(), |id| {
+                listed_ids(id).into_iter().for_each(|id| building.insert(id));
                 ids += 1;
                 Ok(())
             })
@@ -70,47 +77,67 @@ impl Guard {
         if ids == 0 && !may_be_empty {
             return Err("the list is empty".into());
         }
+        if !force {
+            self.check_against_sightings(&filter).await?;
+        }
         if ids > capacity as u64 {
             tracing::warn!(
-                route = self.route,
+                route = self.shared.route,
                 ids,
                 capacity,
                 "the guard is over capacity, so more junk will pass"
             );
         }
-        self.known.install(filter);
-        Ok(Loaded { ids, version, shared: self.sync().await.is_ok() })
+        self.shared.known.install(filter);
+        Ok(Loaded { ids, version, shared: self.shared.sync().await.is_ok() })
+    }
+
+    async fn check_against_sightings(&self, filter: &Filter) -> Result<(), String> {
+        let seen = self.shared.seen.in_fleet(&self.shared.store).await;
+        let lacking = seen.iter().filter(|&&id| !filter.contains(id)).count();
+        if seen.len() < LEAST_SEEN || lacking * 2 <= seen.len() {
+            return Ok(());
+        }
+        Err(format!(
+            "the list lacks {lacking} of {} ids that the origin has served in the last hour, which \
+             would get 404; check that it has the ids as URLs do, or load it with --force",
+            seen.len()
+        ))
     }
 
     /// Reloads from the source whenever that is due and it is this node's turn.
     pub(super) async fn follow_source(&self) {
         let Some(source) = &self.settings.source else { return };
-        let chore = format!("guard:{}", self.route);
+        let chore = format!("guard:{}", self.shared.route);
         let mut retry = FIRST_RETRY;
         loop {
             tokio::time::sleep(Duration::from_millis(250)).await;
-            if !self.is_due() || !self.store.claim(&chore, TURN).await {
+            if !self.is_due() || !self.shared.store.claim(&chore, TURN).await {
                 continue;
             }
             // Another node may have finished just before this one got the turn.
-            if self.sync().await.is_ok() && !self.is_due() {
+            if self.shared.sync().await.is_ok() && !self.is_due() {
                 continue;
             }
             let list = async {
                 let body = self.origin.download(source).await.map_err(|error| error.to_string())?;
                 Ok(body.into_data_stream().map_err(std::io::Error::other))
             };
-            let reload = self.rebuild(list, false);
+            let reload = self.rebuild(
+                list,
+                LoadOptions { column: self.settings.column.clone(), force: false },
+                false,
+            );
             let keep_turn = async {
                 loop {
                     tokio::time::sleep(TURN / 4).await;
-                    self.store.claim(&chore, TURN).await;
+                    self.shared.store.claim(&chore, TURN).await;
                 }
             };
             match tokio::select! { loaded = reload => loaded, never = keep_turn => never } {
                 Ok(loaded) => {
                     tracing::info!(
-                        route = self.route,
+                        route = self.shared.route,
                         ids = loaded.ids,
                         "loaded the guard from its source"
                     );
@@ -118,7 +145,7 @@ impl Guard {
                 }
                 Err(cause) => {
                     tracing::warn!(
-                        route = self.route,
+                        route = self.shared.route,
                         cause,
                         "cannot load the guard from its source"
                     );
@@ -130,7 +157,7 @@ impl Guard {
     }
 
     fn is_due(&self) -> bool {
-        self.store.unix_now() - self.known.version() / 1000
+        self.shared.store.unix_now() - self.shared.known.version() / 1000
             >= time::millis(self.settings.reload_every)
     }
 }

@@ -3,51 +3,33 @@
 //! The later version wins, and two copies of one version are merged. So any node can put back what
 //! Redis has lost, and several can do it at once.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
-
 use super::filter::Filter;
-use super::{Guard, Guards};
-use crate::store::{Redis, StoreError};
+use super::known::Known;
+use super::seen::Seen;
+use crate::store::{Redis, Store, StoreError};
 
-const POLL: Duration = Duration::from_secs(1);
 /// More ids than this are cheaper to share by merging whole filters.
 const SHARED_ONE_BY_ONE: usize = 1000;
 const REPORTS_KEPT: Duration = Duration::from_mins(5);
 
-impl Guards {
-    /// Keeps every guard in step with Redis and with its source for as long as it is polled.
-    pub async fn run(&self) {
-        // By address, since a reload makes new guards. Each task keeps its guard's address taken.
-        let mut sources = HashMap::new();
-        loop {
-            let guards = self.all();
-            let address = |guard: &Arc<Guard>| Arc::as_ptr(guard).addr();
-            sources.retain(|known, _| guards.iter().any(|guard| address(guard) == *known));
-            for guard in guards {
-                if let Err(cause) = guard.sync().await {
-                    tracing::debug!(route = guard.route, %cause, "cannot sync the guard");
-                }
-                sources.entry(address(&guard)).or_insert_with(|| {
-                    let follow = async move {
-                        guard.follow_source().await;
-                        std::future::pending::<()>().await;
-                    };
-                    AbortOnDropHandle::new(tokio::spawn(follow))
-                });
-            }
-            let _ = timeout(POLL, self.changed.notified()).await;
-        }
-    }
+/// What a guard knows. It outlives a reload.
+pub struct SharedFilter {
+    pub route: String,
+    pub known: Known,
+    pub seen: Seen,
+    pub store: Arc<Store>,
 }
 
-impl Guard {
-    pub(super) async fn share(&self, ids: &[u64]) {
+impl SharedFilter {
+    pub fn new(route: &str, store: Arc<Store>) -> Self {
+        Self { route: route.into(), known: Known::default(), seen: Seen::new(route), store }
+    }
+
+    pub async fn share(&self, ids: &[u64]) {
         let Some(filter) = self.known.filter.load_full().filter(|_| !ids.is_empty()) else {
             return;
         };
@@ -61,7 +43,7 @@ impl Guard {
         self.known.diverged.fetch_or(!shared.unwrap_or(false), Relaxed);
     }
 
-    pub(super) async fn sync(&self) -> Result<(), StoreError> {
+    pub async fn sync(&self) -> Result<(), StoreError> {
         let Some(redis) = self.store.configured() else { return Ok(()) };
         let _syncing = self.known.syncing.lock().await;
         if !redis.is_online() {
@@ -77,7 +59,7 @@ impl Guard {
             self.store.write(&self.reports(), &node, version.to_string(), REPORTS_KEPT).await?;
             self.known.reported.store(version, Relaxed);
         }
-        Ok(())
+        self.seen.publish(&self.store).await
     }
 
     async fn reconcile(&self, redis: &Redis, diverged: bool) -> Result<(), StoreError> {

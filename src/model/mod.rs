@@ -1,6 +1,7 @@
 //! The values that every other layer passes around.
 
 mod body;
+pub mod bounded;
 mod envelope;
 mod error;
 mod event;

@@ -1,11 +1,13 @@
-//! Time as whole milliseconds on this process's monotonic clock.
+//! Time as whole milliseconds on a node's monotonic clock.
 //!
 //! Nodes exchange only ages and durations, so their wall clocks need not agree.
 
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// A moment or a span. A moment before the process started is negative.
+use tokio::time::Instant;
+
+/// A moment or a span. A moment before the clock started is negative.
 pub type Millis = i64;
 
 pub const SECOND: Millis = 1000;
@@ -23,6 +25,26 @@ pub fn now() -> Millis {
 
 pub fn at(instant: Instant) -> Millis {
     millis(instant.saturating_duration_since(*START))
+}
+
+/// One node's clock. It reads tokio's time, as timers do, so a test can pause and advance both.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    start: Instant,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { start: Instant::now() }
+    }
+
+    pub fn now(self) -> Millis {
+        self.at(Instant::now())
+    }
+
+    pub fn at(self, instant: Instant) -> Millis {
+        millis(instant.saturating_duration_since(self.start))
+    }
 }
 
 pub fn millis(span: Duration) -> Millis {

@@ -150,7 +150,7 @@ impl Endpoint {
     async fn try_once(&self, call: &Call<'_>, permit: Permit) -> Result<Reply, Error> {
         let origin = &*self.origin;
         let started = Instant::now();
-        let sent = time::at(started);
+        let sent = time::at(started.into());
         let member = origin.members.choose(sent);
         let urls = &origin.settings.url;
         let mapping = Mapping { members: (&urls[member], urls), strip_prefix: &self.strip_prefix };

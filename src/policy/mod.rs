@@ -22,7 +22,7 @@ pub mod directives;
 pub mod fields;
 pub mod forwarding;
 pub mod freshness;
-pub mod lines;
+pub mod lists;
 pub mod location;
 pub mod pattern;
 pub mod range;

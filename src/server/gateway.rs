@@ -119,7 +119,7 @@ impl Gateway {
             let engine = engine();
             return finishing.later(ask, |ask| engine.pass(ask, upload));
         }
-        match self.engine.hit(&ask, time::at(finishing.started)) {
+        match self.engine.hit(&ask, time::at(finishing.started.into())) {
             Ok(answer) => finishing.now(answer, &ask.route.stats),
             Err(search) => {
                 let engine = engine();

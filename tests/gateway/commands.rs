@@ -182,6 +182,9 @@ async fn pins_and_guards_are_driven_from_the_command_line() {
     shell.expect("guard load api empty.txt", 1, "empty.txt is empty").await;
     shell.save("ids.json", "[1, 2]");
     shell.expect("guard load api ids.json", 1, "line 1: looks like JSON").await;
+    shell.save("ids.csv", "name,id\nAnn,1\nJo,2\n");
+    shell.expect("guard load api ids.csv", 1, "several columns: \"name\", \"id\"").await;
+    shell.expect("guard load api ids.csv --column id --force", 0, "loaded 2 ids").await;
     shell.expect("guard add api 3", 0, "added 1 ids").await;
     shell.expect("guard status api", 0, "about 3 ids").await;
     shell.expect("guard status list", 1, "has no guard").await;

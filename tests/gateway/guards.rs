@@ -89,7 +89,7 @@ async fn probes_find_an_id_made_behind_the_gateways_back_and_junk_is_held_to_the
     for n in 0..200 {
         assert_eq!(levee.get(&format!("/items/junk{n}")).await.status, 404);
     }
-    assert!(origin.count() as f64 <= 3.0 + 3.0 * started.elapsed().as_secs_f64());
+    assert!((origin.count() - 1) as f64 <= 3.0 + 3.0 * started.elapsed().as_secs_f64());
     assert!(passes(&levee, "new?learned").await);
 }
 

@@ -15,6 +15,7 @@ mod guards;
 mod history;
 mod hot_keys;
 mod limits;
+mod lists;
 mod origins;
 mod outages;
 mod privacy;
