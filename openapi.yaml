@@ -494,7 +494,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Acknowledged'
         '202':
-          description: Recorded, but a node stayed silent for 1 s or has lately vanished.
+          description: Recorded, but a node stayed silent for 1 s, has lately vanished, or has other tags or ignored parameters.
           content:
             application/json:
               schema:
@@ -866,7 +866,7 @@ components:
           description: Empty if every host shares the entry.
         url:
           type: string
-          description: The path and query in their normal form.
+          description: The path and query, with any credential masked.
     Explanation:
       type: object
       required:
@@ -1071,7 +1071,7 @@ components:
           type:
           - string
           - 'null'
-          description: Why this node's last refresh stored nothing, if it did not.
+          description: Why this node does not hold it, if it does not.
         url:
           type: string
     PinList:

@@ -9,9 +9,18 @@ pub mod app;
 pub mod admin;
 pub mod server;
 
+pub mod engine;
+
+pub mod jobs;
+pub mod proxy;
+
 pub mod cache;
 
+pub mod routes;
+
+pub mod fleet;
 pub mod guard;
+
 pub mod purge;
 
 pub mod origin;

@@ -12,8 +12,9 @@ use utoipa::ToSchema;
 
 use super::problem::Problem;
 use super::{Admin, Shared, input};
-use crate::cache::{Explanation, HotKey, Selection, UrlText};
-use crate::purge::Receipt;
+use crate::fleet::Receipt;
+use crate::jobs::{self, Explanation, HotKey};
+use crate::routes::{Selection, UrlText};
 
 /// How long a call waits for a silent node.
 pub const PATIENCE: Duration = Duration::from_secs(1);
@@ -72,14 +73,20 @@ pub fn respond(status: StatusCode, answer: impl Serialize) -> Response {
 /// After a 200, no request that starts later gets a response whose fetch began before the purge.
 #[utoipa::path(post, path = "/v1/purge", request_body = Selection, responses(
     (status = 200, description = "Every node has applied it.", body = Acknowledged),
-    (status = 202, description = "Recorded, but a node stayed silent for 1 s or has lately vanished.", body = Acknowledged),
+    (status = 202, description = "Recorded, but a node stayed silent for 1 s, has lately vanished, or has other tags or ignored parameters.", body = Acknowledged),
     (status = 503, description = "Not recorded. Applied here, and resent when Redis returns.", body = Acknowledged),
 ))]
 pub async fn purge(State(admin): Shared, body: Body) -> Result<Response, Problem> {
-    let (selection, routes) = (input::json(body, input::SMALL_BODY).await?, admin.engine.routes());
+    let (selection, routes): (Selection, _) =
+        (input::json(body, input::SMALL_BODY).await?, admin.engine.routes());
     let events = routes.purge_events(&selection)?;
-    let (status, mut answer) =
-        Acknowledged::of(admin.engine.fleet.announce(&events, PATIENCE).await);
+    let receipt = admin.engine.fleet.announce(&events, PATIENCE).await;
+    let (mut status, mut answer) = Acknowledged::of(receipt);
+    if receipt.is_final() && receipt.rules_differ && selection.depends_on_rules() {
+        let note = "recorded, but nodes differ in tags or key.ignore_query, so one may have kept its \
+                    entries; purge again once they run the same routes, or purge a prefix or a route";
+        (status, answer.note) = (StatusCode::ACCEPTED, Some(note.into()));
+    }
     answer.note =
         answer.note.or(routes.uncached_url(&selection).map(|url| format!("no route caches {url}")));
     Ok(respond(status, answer))
@@ -98,7 +105,10 @@ pub async fn entries(State(admin): Shared, uri: Uri) -> Result<Json<Explanation>
     let lines = query.get("header").into_iter().flatten().map(|line| line.split_once(':'));
     let lines: Vec<_> =
         lines.collect::<Option<_>>().ok_or(Problem::invalid("write a header as Name: value"))?;
-    Ok(Json(admin.engine.explain(url, &input::headers(lines)?).await?))
+    Ok(Json(
+        jobs::explain(&admin.engine.cache, &admin.engine.routes(), url, &input::headers(lines)?)
+            .await?,
+    ))
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -110,5 +120,5 @@ pub struct HotKeys {
 /// List the keys that are hot on this node
 #[utoipa::path(get, path = "/v1/hot-keys", responses((status = 200, description = "The hot keys.", body = HotKeys)))]
 pub async fn hot_keys(State(admin): Shared) -> Json<HotKeys> {
-    Json(HotKeys { keys: admin.engine.hot_keys() })
+    Json(HotKeys { keys: jobs::hot_keys(&admin.engine.cache, &admin.engine.routes()) })
 }

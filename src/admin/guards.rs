@@ -18,11 +18,11 @@ use super::input::{self, Name};
 use super::problem::Problem;
 use super::schemas::{ColumnParameter, Lines};
 use super::{Admin, Shared};
+use crate::fleet::Receipt;
 use crate::guard::{Guard, GuardStatus, Ids, LoadOptions, listed_ids};
 use crate::model::{Event, bounded};
 use crate::policy::fields;
 use crate::policy::lists::Items;
-use crate::purge::Receipt;
 
 const MAX_ADDED: usize = 1_000_000;
 /// Ids go out in batches that each node acknowledges, so that none falls behind the log.
@@ -186,8 +186,7 @@ pub async fn add(
         }
         false => input::json::<AddRequest>(body, input::LARGE_BODY).await?.ids,
     };
-    let nodes = admin.engine.fleet.nodes().len();
-    let mut receipt = Receipt { recorded: true, nodes, acknowledged: nodes };
+    let mut receipt = Receipt::complete(admin.engine.fleet.nodes().len());
     for batch in ids.chunks(ADDED_AT_ONCE) {
         let events = guard.learn(&Vec::from_iter(batch.iter().flat_map(|id| &id.0).copied())).await;
         receipt = receipt.and(admin.engine.fleet.announce(&events, PATIENCE).await);

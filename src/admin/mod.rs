@@ -1,6 +1,7 @@
 //! The admin listener: the API under `/v1`, which always needs the token, and the open endpoints.
 
 mod cache;
+mod gauges;
 mod guards;
 mod input;
 mod node;
@@ -9,14 +10,12 @@ mod page;
 mod pins;
 mod problem;
 mod schemas;
+mod state;
 pub mod token;
 mod warm;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::time::Instant;
 
-use arc_swap::ArcSwap;
 use axum::Router;
 use axum::extract::{Request, State};
 use axum::middleware::{self, Next};
@@ -29,31 +28,19 @@ use tower::ServiceExt;
 
 pub use cache::{Acknowledged, HotKeys};
 pub use guards::GuardChange;
-pub use node::{Reloaded, RouteStatus, Status};
+pub use node::{RouteStatus, Status};
 pub use openapi::document;
 pub use pins::PinList;
+pub use state::{Admin, Reloaded};
 pub use warm::WarmStarted;
 
-use crate::cache::Engine;
-use crate::config::{ConfigError, Limits, Secret};
+use crate::config::Limits;
 use crate::model::Body;
-use crate::server::{Handled, Handler, Peer, Workers};
+use crate::server::{Handled, Handler, Peer};
 use problem::Problem;
+use state::Shared;
 
 const MAX_CONNECTIONS: usize = 1024;
-
-pub type Reload = Box<dyn Fn() -> Result<Reloaded, ConfigError> + Send + Sync>;
-
-pub struct Admin {
-    pub engine: Arc<Engine>,
-    pub workers: Arc<Workers>,
-    pub token: Arc<ArcSwap<Secret>>,
-    pub ready: AtomicBool,
-    pub reload: Reload,
-    pub started: Instant,
-}
-
-type Shared = State<Arc<Admin>>;
 
 pub struct AdminHandler(Router);
 
@@ -108,6 +95,8 @@ async fn require_token(State(admin): Shared, request: Request, next: Next) -> Re
 }
 
 impl Handler for AdminHandler {
+    const IS_VITAL: bool = true;
+
     fn handle(&self, request: http::Request<hyper::body::Incoming>, _: Peer) -> Handled {
         // In a task of its own, so that a change is carried through even if its client leaves.
         let response = tokio::spawn(self.0.clone().oneshot(request));

@@ -10,12 +10,13 @@ use http::{StatusCode, header};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Shared;
+use super::gauges;
 use super::problem::Problem;
-use crate::cache::Route;
+use super::state::{Reloaded, Shared};
 use crate::guard::GuardStatus;
 use crate::model::Reason;
 use crate::origin::Origin;
+use crate::routes::Route;
 
 const REASONS_SHOWN: usize = 3;
 /// Fewer misses than this are only a cache that is filling.
@@ -142,7 +143,7 @@ fn route_status(route: &Route) -> RouteStatus {
 #[utoipa::path(get, path = "/v1/status", responses((status = 200, description = "The status.", body = Status)))]
 pub async fn status(State(admin): Shared) -> Json<Status> {
     let (engine, routes) = (&admin.engine, admin.engine.routes());
-    let (entries, bytes, max_bytes) = engine.l1_usage();
+    let (entries, bytes, max_bytes) = engine.cache.l1.store.usage();
     let name = |id: u64| format!("{id:016x}");
     let redis = engine
         .store
@@ -167,13 +168,6 @@ pub async fn status(State(admin): Shared) -> Json<Status> {
     })
 }
 
-#[derive(Debug, Serialize, Deserialize, ToSchema)]
-pub struct Reloaded {
-    pub routes: usize,
-    /// Settings that have changed, and that take effect only at a restart.
-    pub needs_restart: Vec<String>,
-}
-
 /// Read the configuration again, on this node
 #[utoipa::path(post, path = "/v1/reload", responses(
     (status = 200, description = "The new settings are running.", body = Reloaded),
@@ -189,8 +183,13 @@ pub async fn reload(State(admin): Shared) -> Result<Json<Reloaded>, Problem> {
 /// Read the metrics in Prometheus's text format
 #[utoipa::path(get, path = "/metrics", responses((status = 200, description = "The metrics.", body = String)))]
 pub async fn metrics(State(admin): Shared) -> impl IntoResponse {
-    admin.engine.metrics.gauge("levee_tasks", &[]).set(admin.workers.tasks() as f64);
-    let text = tokio::task::spawn_blocking(move || admin.engine.render_metrics()).await;
+    let on_control_thread = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    admin
+        .engine
+        .metrics
+        .gauge("levee_tasks", &[])
+        .set((admin.workers.tasks() + on_control_thread) as f64);
+    let text = tokio::task::spawn_blocking(move || gauges::render(&admin.engine)).await;
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text.unwrap_or_default())
 }
 

@@ -10,7 +10,7 @@ use utoipa::openapi::{Content, Ref, RefOr, ResponseBuilder, Schema};
 use super::problem::Problem;
 use super::schemas::{HeaderLine, schema};
 use super::{cache, guards, node, pins, warm};
-use crate::cache::UrlText;
+use crate::routes::UrlText;
 
 #[derive(OpenApi)]
 #[openapi(

@@ -13,8 +13,9 @@ use utoipa::ToSchema;
 use super::cache::{Acknowledged, respond};
 use super::problem::Problem;
 use super::{Admin, Shared, input};
-use crate::cache::{Pin, UrlText};
 use crate::config::parse_duration;
+use crate::jobs::Pin;
+use crate::routes::UrlText;
 
 /// At least daily, since Redis keeps a pinned entry for only two days.
 const EVERY: std::ops::RangeInclusive<Duration> =
@@ -49,8 +50,8 @@ fn a_minute() -> Interval {
 /// List the pinned URLs
 #[utoipa::path(get, path = "/v1/pins", operation_id = "list_pins", responses((status = 200, description = "The pins.", body = PinList)))]
 pub async fn list(State(admin): Shared) -> Json<PinList> {
-    admin.engine.load_pins().await;
-    Json(PinList { pins: admin.engine.pins() })
+    admin.engine.pins.load().await;
+    Json(PinList { pins: admin.engine.pins.describe() })
 }
 
 /// Pin a URL: it never expires, and one node refreshes it on a timer
@@ -96,6 +97,7 @@ async fn read(body: Body) -> Result<(String, Duration), Problem> {
 }
 
 async fn change(admin: &Admin, url: &str, every: Option<Duration>) -> Result<Response, Problem> {
-    let (status, answer) = Acknowledged::of_lasting(admin.engine.set_pin(url, every).await?, admin);
+    let (status, answer) =
+        Acknowledged::of_lasting(admin.engine.pins.set(url, every).await?, admin);
     Ok(respond(status, answer))
 }

@@ -4,6 +4,7 @@ use axum::response::{IntoResponse, Response};
 use http::StatusCode;
 
 use crate::model;
+use crate::routes::BadTarget;
 
 /// An RFC 9457 problem.
 #[derive(Debug, utoipa::ToSchema)]
@@ -28,11 +29,11 @@ impl Problem {
     }
 }
 
-impl From<crate::cache::BadTarget> for Problem {
-    fn from(error: crate::cache::BadTarget) -> Self {
+impl From<BadTarget> for Problem {
+    fn from(error: BadTarget) -> Self {
         match error {
-            crate::cache::BadTarget::Malformed(detail) => Self::invalid(detail),
-            crate::cache::BadTarget::Unknown(detail) => Self::not_found(detail),
+            BadTarget::Malformed(detail) => Self::invalid(detail),
+            BadTarget::Unknown(detail) => Self::not_found(detail),
         }
     }
 }

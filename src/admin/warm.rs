@@ -12,7 +12,7 @@ use super::Shared;
 use super::input::{self, MAX_HEADERS, Name};
 use super::problem::Problem;
 use super::schemas::{ColumnParameter, Lines, header_table};
-use crate::cache::{MAX_WARM_URLS, Progress, WarmError};
+use crate::jobs::{MAX_WARM_URLS, Progress, WarmError};
 use crate::model::bounded;
 use crate::policy::lists::Items;
 
@@ -73,7 +73,7 @@ pub async fn start(
     let headers = input::headers(
         request.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())),
     )?;
-    let id = admin.engine.warm(request.urls, headers, request.refresh).await?;
+    let id = admin.engine.warm_jobs.start(request.urls, headers, request.refresh).await?;
     Ok((
         StatusCode::ACCEPTED,
         [(header::LOCATION, format!("/v1/warm/{id}"))],
@@ -88,7 +88,7 @@ pub async fn start(
     (status = 503, description = "The job is not on this node, and Redis is down.", body = Problem, content_type = "application/problem+json"),
 ))]
 pub async fn progress(State(admin): Shared, Name(id): Name) -> Result<Json<Progress>, Problem> {
-    Ok(Json(admin.engine.warm_progress(&id).await?))
+    Ok(Json(admin.engine.warm_jobs.progress(&id).await?))
 }
 
 /// Cancel a warm job, from any node
@@ -98,5 +98,5 @@ pub async fn progress(State(admin): Shared, Name(id): Name) -> Result<Json<Progr
     (status = 503, description = "The job is not on this node, and Redis is down.", body = Problem, content_type = "application/problem+json"),
 ))]
 pub async fn cancel(State(admin): Shared, Name(id): Name) -> Result<Json<Progress>, Problem> {
-    Ok(Json(admin.engine.cancel_warm(&id).await?))
+    Ok(Json(admin.engine.warm_jobs.cancel(&id).await?))
 }

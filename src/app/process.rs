@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
-use super::Node;
+use super::node::Node;
 use crate::config::{Config, Sources};
 use crate::telemetry::logs;
 
+const LAST_LINES: Duration = Duration::from_secs(1);
+
 /// Returns after a graceful stop. `on_ready` is called once the node is serving.
 pub fn run(config: Config, sources: Sources, on_ready: impl FnOnce(&Node)) -> anyhow::Result<()> {
-    logs::start(&config.log);
+    let log = logs::start(&config.log);
     // The usual soft limit of 1,024 descriptors is far below `limits.max_connections`.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let runtime = Builder::new_current_thread().enable_all().build()?;
@@ -38,6 +41,9 @@ pub fn run(config: Config, sources: Sources, on_ready: impl FnOnce(&Node)) -> an
         }
         Ok(())
     });
+    // On another thread, since whoever reads the log may have stopped.
+    let flushed = runtime.spawn_blocking(|| drop(log));
+    let _ = runtime.block_on(async { timeout(LAST_LINES, flushed).await });
     runtime.shutdown_timeout(Duration::from_millis(100));
     served
 }

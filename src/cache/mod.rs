@@ -1,148 +1,181 @@
-//! The engine: answering a request from L1, L2 or the origin.
+//! The cache: answering a read from L1, L2 or the origin.
 //!
-//! A request is an [`CacheRequest`]. `lookup` finds what L1 has for it, and a hit ends there. Otherwise
-//! `resolve` has it wait on a `flight`, which reads L2 or takes the lease (`shared`), and lets
-//! `fill` fetch and store. `rescue` covers failures, and `respond` shapes the result for the client.
+//! [`Cache::hit`] looks in `l1`, and most requests end there. [`Cache::miss`] has the request wait
+//! (`flight::waiter`) for one fetch (`fetch::run`), which reads `l2` or takes its lease, calls the
+//! origin, judges the response (`fetch::storability`) and makes an entry of it (`fetch::commit`).
+//! `respond` shapes whatever the request was given for its client.
 
-mod ask;
-mod entry;
-mod explain;
-mod fill;
-mod fingerprint;
+mod fetch;
 mod flight;
-mod forward;
 mod heads;
-mod heat;
-mod job;
-mod keep;
 mod l1;
-mod lookup;
-mod notes;
-mod pins;
-mod plan;
+mod l2;
+mod request;
 mod rescue;
-mod resolve;
 mod respond;
-mod routes;
-mod shared;
-mod shortcuts;
-mod targets;
-mod tunnel;
-mod upkeep;
-mod warm;
-mod writes;
 
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
-use arc_swap::ArcSwap;
-use tokio::sync::Semaphore;
-use tokio_util::task::TaskTracker;
+pub use fetch::Upstream;
+pub use flight::markers::{Marker, MarkerKind};
+pub use l1::{Entry, L1, Lookup};
+pub use request::{CacheRequest, Head, Kind, Purpose};
+pub use rescue::{fallback, within_wait_timeout};
+pub use respond::{Answer, Served};
 
-pub use ask::{CacheRequest, Head};
-pub use explain::Explanation;
-pub use heat::HotKey;
-pub use lookup::Lookup;
-pub use pins::Pin;
-pub use respond::Answer;
-pub use routes::{Route, Routes};
-pub use targets::{BadTarget, Selection, UrlText};
-pub use warm::{MAX_WARM_URLS, Progress, Unstored, WarmError, WarmState};
+use crate::config::Config;
+use crate::model::time::{Clock, Millis};
+use crate::model::{Error, Offload, Outcome, Reason, Tier};
+use crate::origin::Surroundings;
+use crate::policy::coding::Coding;
+use fetch::Fetcher;
+use flight::Flights;
+use flight::markers::Markers;
+use l2::L2;
+use respond::Lacks;
 
-use crate::config::{self, Config, ConfigError};
-use crate::guard::Guards;
-use crate::model::time;
-use crate::origin::Buffers;
-use crate::purge::{Fleet, News};
-use crate::store::Store;
-use crate::telemetry::Metrics;
-
-pub struct Engine {
-    pub store: Arc<Store>,
-    pub fleet: Fleet,
-    pub guards: Arc<Guards>,
-    pub metrics: Arc<Metrics>,
-    /// Work that outlives the request that began it, and that a graceful stop waits for.
-    pub tasks: TaskTracker,
-    routes: ArcSwap<Routes>,
-    l1: l1::L1,
-    flights: flight::Flights,
-    notes: notes::Notes,
-    hot_keys: heat::HotKeys,
-    pins: Arc<pins::Pins>,
-    warm_jobs: warm::Jobs,
-    buffers: Arc<Buffers>,
-    refreshes: Arc<Semaphore>,
-    /// Bounds the threads that compress, and with them the memory that they work in.
-    workers: Arc<Semaphore>,
+pub struct Cache {
+    pub l1: Arc<L1>,
+    pub clock: Clock,
+    fetcher: Arc<Fetcher>,
+    flights: Arc<Flights>,
+    offload: Arc<Offload>,
 }
 
-impl Engine {
-    /// Opens no connection and starts no task.
-    pub fn new(config: &Config) -> Result<Arc<Self>, ConfigError> {
-        let metrics = Arc::new(Metrics::default());
-        let store = Arc::new(Store::new(config.redis.as_ref(), &metrics)?);
-        let (guards, pins) = (Arc::<Guards>::default(), Arc::<pins::Pins>::default());
-        let observer = {
-            let (guards, pins) = (guards.clone(), pins.clone());
-            move |news| match news {
-                News::Learned { guard, id } => guards.learned(guard, id),
-                News::Changed | News::Resync => {
-                    if matches!(news, News::Resync) {
-                        guards.resync()
-                    } else {
-                        guards.look_again()
-                    }
-                    pins.look_again();
-                }
+impl Cache {
+    pub fn new(config: &Config, surroundings: &Surroundings, upstream: Arc<Upstream>) -> Self {
+        let (Surroundings { clock, store, budget, offload, .. }, fleet) =
+            (surroundings.clone(), upstream.fleet.clone());
+        let (l1, markers) =
+            (Arc::new(L1::new(config, budget.clone(), fleet.clone())), Arc::new(Markers::new()));
+        let l2 = L2::new(surroundings, l1.clone(), markers.clone(), fleet.clone());
+        let fetcher = Arc::new(Fetcher {
+            l1: l1.clone(),
+            l2,
+            markers,
+            upstream,
+            fleet,
+            store,
+            budget,
+            clock,
+        });
+        Self {
+            flights: Flights::new(fetcher.clone(), config.limits.max_refreshes),
+            l1,
+            clock,
+            fetcher,
+            offload,
+        }
+    }
+
+    /// Answers a read from L1 without waiting, if that is possible. `now` is when it came.
+    pub fn hit(&self, request: &CacheRequest, now: Millis) -> Result<Answer, Lookup> {
+        let (lookup, usability) = self.l1.find(request, now);
+        let answer =
+            self.flights.serve_or_refresh(request, &lookup, usability, now).and_then(|entry| {
+                let outcome = Outcome::Hit { tier: Tier::L1, ttl: entry.ttl(now) };
+                respond::from_entry(entry, request, outcome, now).ok()
+            });
+        answer.ok_or(lookup)
+    }
+
+    /// Answers a read that [`Self::hit`] could not.
+    pub async fn miss(self: Arc<Self>, request: Arc<CacheRequest>, mut lookup: Lookup) -> Answer {
+        let waited =
+            within_wait_timeout(&request, pin!(self.flights.wait(&request, &mut lookup))).await;
+        let served = waited.unwrap_or_else(|error| Err(error.into()));
+        let served = served.unwrap_or_else(|failure| {
+            rescue::rescue(&self.l1, &request, &lookup, failure, self.clock.now())
+        });
+        let (entry, outcome, withheld) = match served {
+            Served::Answer(answer) => return answer,
+            Served::Entry { entry, outcome, withheld } => (entry, outcome, withheld),
+        };
+        match respond::from_entry(&entry, &request, outcome.clone(), self.clock.now()) {
+            Ok(answer) => answer,
+            Err(lacks) => {
+                Box::pin(self.make_up_for(lacks, &entry, &request, &lookup, outcome)).await
+            }
+        }
+        .with_headers(withheld)
+    }
+
+    /// Makes the coding that a client wants. Failing that, the origin answers it directly.
+    async fn make_up_for(
+        &self,
+        lacks: Lacks,
+        entry: &Arc<Entry>,
+        request: &Arc<CacheRequest>,
+        lookup: &Lookup,
+        outcome: Outcome,
+    ) -> Answer {
+        if let Lacks::Coding(coding) = lacks {
+            self.recode(entry, coding, request.route.max_body()).await;
+            if let Some(answer) = respond::as_it_stands(entry, request, outcome, self.clock.now()) {
+                return answer;
+            }
+        }
+        let reason = if let Lacks::Range = lacks { Reason::Partial } else { Reason::Coding };
+        match self.flights.pass(request, lookup, reason).await {
+            Ok(Served::Answer(answer)) => answer,
+            Err(failure) => rescue::without_stale(request, lookup.why, failure),
+            Ok(Served::Entry { .. }) => Answer::error(Error::OriginBroke, Some(lookup.why)),
+        }
+    }
+
+    /// Does nothing if the budget has no room for the result.
+    async fn recode(&self, entry: &Arc<Entry>, coding: Coding, limit: usize) {
+        let plain_size = entry
+            .coding
+            .unwrap_or(Coding::Identity)
+            .likely_size(entry.envelope.body.len())
+            .min(limit);
+        let (entry, l1, budget) = (entry.clone(), self.l1.clone(), self.fetcher.budget.clone());
+        let recode = move || {
+            if entry.body_in(coding).is_none()
+                && let Some(_room) = budget.try_hold(plain_size)
+            {
+                entry.recode(coding, limit, &budget);
+                l1.store.reweigh(&entry);
             }
         };
-        let engine = Self {
-            fleet: Fleet::new(
-                store.clone(),
-                time::millis(config.l1.trust_offline),
-                &metrics,
-                observer,
-            ),
-            tasks: TaskTracker::new(),
-            routes: ArcSwap::default(),
-            l1: l1::L1::new(config.l1.max_size.as_u64(), config.threads()),
-            flights: flight::Flights::default(),
-            notes: notes::Notes::default(),
-            hot_keys: heat::HotKeys::new(&config.hot_keys),
-            warm_jobs: warm::Jobs::default(),
-            buffers: Arc::new(Buffers::new(config.limits.max_buffered.as_u64())),
-            refreshes: Arc::new(Semaphore::new(config.limits.max_refreshes)),
-            workers: Arc::new(Semaphore::new(config::cores())),
-            store,
-            guards,
-            pins,
-            metrics,
-        };
-        engine.install(engine.build_routes(config)?);
-        Ok(Arc::new(engine))
+        self.offload.run(plain_size, recode).await;
     }
 
-    /// Does `work` off the request threads if it `is_slow`. Once begun, it is carried through.
-    async fn aside_if<T: Send + 'static>(
+    /// For the gateway's own requests, which have no client to shape a response for.
+    pub async fn fetch_own(&self, request: Arc<CacheRequest>) -> Result<Served, Error> {
+        let (mut lookup, _) = self.l1.find(&request, self.clock.now());
+        self.flights.wait(&request, &mut lookup).await.map_err(|failure| failure.error)
+    }
+
+    /// What L2 has for a request, and what the last fetch of its key showed, on any node.
+    pub async fn inspect(
         &self,
-        is_slow: bool,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> Option<T> {
-        if !is_slow {
-            return Some(work());
-        }
-        let turn = self.workers.clone().acquire_owned().await;
-        tokio::task::spawn_blocking(move || (work(), turn).0).await.ok()
+        request: &CacheRequest,
+        mut lookup: Lookup,
+    ) -> (Option<Arc<Entry>>, Option<Marker>) {
+        let marker = self.fetcher.markers.any(request, lookup.place(request));
+        let in_l2 = self.fetcher.l2.peek(request, &mut lookup).await;
+        (in_l2.entry, marker.or(in_l2.marker))
     }
 
-    pub fn routes(&self) -> Arc<Routes> {
-        self.routes.load_full()
+    /// The keys that are being looked up in Redis or fetched.
+    pub fn flights(&self) -> usize {
+        self.flights.count()
     }
 
-    /// Puts routes from [`Self::build_routes`] into service.
-    pub fn install(&self, routes: Arc<Routes>) {
-        self.guards.replace(routes.all().iter().filter_map(|route| route.guard.clone()));
-        self.routes.store(routes);
-        self.set_timers();
+    /// The earliest tick that a running fetch will date its result with.
+    pub fn oldest_flight(&self) -> Option<u64> {
+        self.flights.oldest_tick()
+    }
+
+    /// Forgets what has aged. `span` is the time since the last call.
+    pub fn tidy(&self, span: Duration) {
+        let now = self.clock.now();
+        self.l1.store.tidy(span);
+        self.l1.hot_keys.release_cooled(now);
+        self.fetcher.markers.prune(now);
     }
 }

@@ -1,72 +1,73 @@
 //! What a client gets when the origin fails or may not be asked: stale, the fallback, or an error.
 
+use std::pin::Pin;
+
 use http::{HeaderValue, header};
 
-use super::respond::{Answer, Served};
-use super::{CacheRequest, Engine, Lookup};
-use crate::config::Fallback;
-use crate::model::{Body, Error, Forward, Meaning, Outcome, Response, time};
-use crate::policy::freshness::Usability;
+use super::l1::{L1, Lookup};
+use super::request::CacheRequest;
+use super::respond::{Answer, Failure, Served};
+use crate::model::time::Millis;
+use crate::model::{Body, Error, Forward, Outcome, Response};
 
-pub(super) struct Failure<Reply = Served> {
-    pub error: Error,
-    /// The origin's own error, if this client may see it.
-    pub reply: Option<Box<Reply>>,
-}
-
-impl Failure<Answer> {
-    pub fn served(self) -> Failure {
-        Failure { error: self.error, reply: self.reply.map(|answer| Box::new((*answer).into())) }
-    }
-}
-
-impl<Reply> From<Error> for Failure<Reply> {
-    fn from(error: Error) -> Self {
-        Self { error, reply: None }
-    }
-}
-
-impl Engine {
-    pub(super) fn rescue(&self, ask: &CacheRequest, search: Lookup, failure: Failure) -> Served {
-        let (error, now) = (failure.error, time::now());
-        // The copy is judged afresh, since a purge may have come during the wait.
-        let in_l1 = self.look(ask, self.l1.peek(ask.key.as_bytes()), now).0.prior;
-        let stale = in_l1.into_iter().chain(search.prior).find(|entry| {
-            entry.envelope.terms.meaning != Meaning::Failure
-                && self.usability(entry, ask, now, now) <= Usability::StaleIfError
-        });
-        match stale.filter(|_| error.is_transient()) {
-            Some(entry) => {
-                self.hot_keys.count(&entry, now);
-                let outcome = Outcome::Rescued { ttl: entry.ttl(now), error };
-                Served::entry(entry, outcome)
-            }
-            None => without_stale(ask, search.why, failure),
+/// `wait` comes pinned, since a future that is passed by value is stored twice.
+pub async fn within_wait_timeout<T>(
+    request: &CacheRequest,
+    wait: Pin<&mut impl Future<Output = T>>,
+) -> Result<T, Error> {
+    match request.route.settings.wait_timeout {
+        Some(limit) if request.only_reads() => {
+            Box::pin(tokio::time::timeout(limit, wait)).await.map_err(|_| Error::WaitTimeout)
         }
+        _ => Ok(wait.await),
     }
 }
 
-pub(super) fn without_stale<Reply: From<Answer>>(
-    ask: &CacheRequest,
-    why: Forward,
-    failure: Failure<Reply>,
-) -> Reply {
+pub fn rescue(
+    l1: &L1,
+    request: &CacheRequest,
+    lookup: &Lookup,
+    failure: Failure,
+    now: Millis,
+) -> Served {
     let error = failure.error;
-    let fallback =
-        ask.route.settings.fallback.as_ref().filter(|_| ask.is_read() && error.is_transient());
-    match (fallback, failure.reply) {
-        (Some(fallback), _) => {
-            Answer::new(fallback_response(fallback), Outcome::Fallback { why, error }, false).into()
-        }
-        (None, Some(reply)) => *reply,
-        (None, None) => Answer::error(error, Some(why)).into(),
+    // The copy is judged afresh, since a purge may have come during the wait.
+    let mut copies = l1.peek(request, now).0.prior.into_iter().chain(lookup.prior.clone());
+    if error.is_transient()
+        && let Some(entry) = copies.find(|entry| l1.can_stand_in(entry, request, now))
+    {
+        l1.count_hit(&entry, now);
+        let outcome = Outcome::Rescued { ttl: entry.ttl(now), error };
+        return Served::entry(entry, outcome);
+    }
+    match (fallback(request, lookup.why, error), failure.response) {
+        (Some(fallback), _) => Served::Answer(fallback),
+        (None, Some(own)) => *own,
+        (None, None) => Served::Answer(Answer::error(error, Some(lookup.why))),
     }
 }
 
-fn fallback_response(fallback: &Fallback) -> Response {
+/// For a request that no stored copy can serve.
+pub fn without_stale(
+    request: &CacheRequest,
+    why: Forward,
+    Failure { error, response }: Failure,
+) -> Answer {
+    fallback(request, why, error).unwrap_or_else(|| match response.map(|own| *own) {
+        Some(Served::Answer(own)) => own,
+        _ => Answer::error(error, Some(why)),
+    })
+}
+
+/// The route's fallback, if it has one and may send it in place of `error`.
+pub fn fallback(request: &CacheRequest, why: Forward, error: Error) -> Option<Answer> {
+    let fallback = request.route.settings.fallback.as_ref()?;
+    if !request.only_reads() || !error.is_transient() {
+        return None;
+    }
     let mut response = Response::new(Body::Whole(fallback.body.clone().into()));
     *response.status_mut() = fallback.status;
     response.headers_mut().insert(header::CONTENT_TYPE, fallback.content_type.clone());
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    response
+    Some(Answer::new(response, Outcome::Fallback { why, error }, false))
 }

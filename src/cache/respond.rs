@@ -5,13 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
-use super::entry::Entry;
 use super::heads::{self, Shape};
-use super::{CacheRequest, Engine};
+use super::l1::Entry;
+use super::request::CacheRequest;
 use crate::model::time::{self, Millis};
 use crate::model::{
     Body, CACHE_STATUS, Error, Forward, Header, Meaning, Outcome, Reason, Recent, Response,
 };
+use crate::origin::OriginResponse;
 use crate::policy::coding::{Accepted, Coding};
 use crate::policy::conditional::{self, Validators};
 use crate::policy::fields;
@@ -33,10 +34,49 @@ impl Answer {
     pub fn error(error: Error, why: Option<Forward>) -> Self {
         Self::new(error.to_response(), Outcome::Failed { why, error }, error == Error::UnknownId)
     }
+
+    pub fn relayed(
+        OriginResponse { head, body, meaning, .. }: OriginResponse,
+        outcome: Outcome,
+    ) -> Self {
+        Self::new(
+            Response::from_parts(head, body.into_body()),
+            outcome,
+            meaning == Meaning::NotFound,
+        )
+    }
+
+    /// For the gateway's own request, whose response was not stored and has no reader.
+    pub fn unstored(status: StatusCode, why: Forward, reason: Reason) -> Self {
+        let mut response = Response::new(Body::empty());
+        *response.status_mut() = status;
+        Self::new(response, Outcome::Uncached { why, reason, header: None }, false)
+    }
+
+    pub fn with_headers(mut self, headers: impl IntoIterator<Item = Header>) -> Self {
+        for (name, value) in headers {
+            self.response.headers_mut().append(name, value);
+        }
+        self
+    }
+
+    /// Becomes a 304 if the client has this version already, and says whether it did.
+    pub fn meet_conditions(&mut self, request: &HeaderMap) -> bool {
+        let response = &mut self.response;
+        let is_held = response.status().is_success()
+            && conditional::is_conditional(request)
+            && Validators::from(|name| response.headers().get(name)).are_held_by(request);
+        if is_held {
+            (*response.status_mut(), *response.body_mut()) =
+                (StatusCode::NOT_MODIFIED, Body::empty());
+            conditional::reduce_to_304(response.headers_mut());
+        }
+        is_held
+    }
 }
 
 /// What a request has been given, before it is shaped.
-pub(super) enum Served {
+pub enum Served {
     /// `withheld` are headers that were not stored, and go only to the client that fetched them.
     Entry {
         entry: Arc<Entry>,
@@ -46,55 +86,129 @@ pub(super) enum Served {
     Answer(Answer),
 }
 
-impl From<Answer> for Served {
-    fn from(answer: Answer) -> Self {
-        Self::Answer(answer)
-    }
-}
-
 impl Served {
     pub fn entry(entry: Arc<Entry>, outcome: Outcome) -> Self {
         Self::Entry { entry, outcome, withheld: Vec::new() }
     }
 }
 
+pub struct Failure {
+    pub error: Error,
+    /// The origin's own error, if this client may see it.
+    pub response: Option<Box<Served>>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, response: None }
+    }
+}
+
 /// Why an entry cannot be sent as things stand.
-pub(super) enum Lacks {
+#[derive(Clone, Copy)]
+pub enum Lacks {
+    /// The client's favourite, which has not been made yet.
     Coding(Coding),
     /// The client accepts no coding that the body has or can be given.
     AnyCoding,
+    /// The client sends a range of bytes to an API that answers with ranges of its own.
+    Range,
 }
 
-pub(super) fn from_entry(
+pub fn from_entry(
     entry: &Entry,
-    ask: &CacheRequest,
+    request: &CacheRequest,
     outcome: Outcome,
     now: Millis,
 ) -> Result<Answer, Lacks> {
-    let (envelope, request) = (&entry.envelope, &ask.headers);
-    let wants = Wants::of(ask);
-    let range =
-        wants.range.filter(|_| envelope.status == StatusCode::OK && ask.method == Method::GET);
-    let (coding, body) = choose_coding(entry, request, wants.coding, range.is_some())?;
+    shape(entry, request, outcome, now, false)
+}
 
+/// The same, but with the stored coding if the client's favourite has not been made.
+pub fn as_it_stands(
+    entry: &Entry,
+    request: &CacheRequest,
+    outcome: Outcome,
+    now: Millis,
+) -> Option<Answer> {
+    shape(entry, request, outcome, now, true).ok()
+}
+
+fn shape(
+    entry: &Entry,
+    request: &CacheRequest,
+    outcome: Outcome,
+    now: Millis,
+    settles: bool,
+) -> Result<Answer, Lacks> {
+    let wants = Wants::of(&request.headers);
+    let range = match wants.range
+        && entry.envelope.status == StatusCode::OK
+        && request.method == Method::GET
+    {
+        true => range::of_bytes(&request.headers),
+        false => None,
+    };
+    if range.is_some() && entry.envelope.header(&header::CONTENT_RANGE).is_some() {
+        return Err(Lacks::Range);
+    }
+    // Offsets are of use to a client only in the plain body.
+    let accepted = wants.coding.then(|| Accepted::by(&request.headers));
+    let (coding, body) = choose_coding(entry, accepted, range.is_some(), settles)?;
+    let mut answer = answer_with(entry, coding, Body::Whole(body.clone()), outcome, now);
+    if wants.conditions && answer.meet_conditions(&request.headers) {
+        return Ok(answer);
+    }
+    let response = &mut answer.response;
+    if let Some(range) = range
+        && Validators::from(|name| response.headers().get(name)).allow_range_for(&request.headers)
+    {
+        cut_to_range(range, response, body);
+    }
+    Ok(answer)
+}
+
+/// For a body that is still arriving, with its size if that is known.
+pub fn from_head(
+    head: &Entry,
+    request: &CacheRequest,
+    outcome: Outcome,
+    (body, size): (Body, Option<u64>),
+    now: Millis,
+) -> Answer {
+    let mut answer = answer_with(head, head.coding, body, outcome, now);
+    if let Some(size) = size {
+        answer.response.headers_mut().insert(header::CONTENT_LENGTH, size.into());
+    }
+    answer.meet_conditions(&request.headers);
+    answer
+}
+
+/// Whether a client can read an entry's body in the coding that it came in.
+pub fn takes_as_stored(entry: &Entry, request: &CacheRequest) -> bool {
+    entry.coding.is_none_or(|stored| {
+        stored == Coding::Identity || Accepted::by(&request.headers).allows(stored)
+    })
+}
+
+fn answer_with(
+    entry: &Entry,
+    coding: Option<Coding>,
+    body: Body,
+    outcome: Outcome,
+    now: Millis,
+) -> Answer {
     let age = (now - entry.born).max(0) / time::SECOND;
     let shape = Shape { serial: entry.serial, coding, age, outcome };
     let build = || headers_of(entry, &shape);
-    let mut headers =
-        if entry.hit_rate.is_hot() { heads::get(&shape, now, build) } else { build() };
-    let outcome = shape.outcome;
-
-    let (mut status, mut body) = (envelope.status, body.clone());
-    let validators = || Validators::from(|name| headers.get(name));
-    if wants.conditions && status.is_success() && validators().are_held_by(request) {
-        (status, body) = (StatusCode::NOT_MODIFIED, Bytes::new());
-        conditional::reduce_to_304(&mut headers);
-    } else if let Some(range) = range.filter(|_| validators().allow_range_for(request)) {
-        status = cut_to_range(range, &mut headers, &mut body);
+    let headers = if entry.hit_rate.is_hot() { heads::get(&shape, now, build) } else { build() };
+    let mut response = Response::new(body);
+    (*response.status_mut(), *response.headers_mut()) = (entry.envelope.status, headers);
+    Answer {
+        response,
+        outcome: shape.outcome,
+        not_found: entry.envelope.terms.meaning == Meaning::NotFound,
     }
-    let mut response = Response::new(Body::Whole(body));
-    (*response.status_mut(), *response.headers_mut()) = (status, headers);
-    Ok(Answer { response, outcome, not_found: envelope.terms.meaning == Meaning::NotFound })
 }
 
 fn headers_of(entry: &Entry, &Shape { coding, age, ref outcome, .. }: &Shape) -> HeaderMap {
@@ -115,41 +229,43 @@ fn headers_of(entry: &Entry, &Shape { coding, age, ref outcome, .. }: &Shape) ->
 
 /// Found in one pass, which for a usual request is quicker than four look-ups.
 #[derive(Default)]
-struct Wants<'a> {
+struct Wants {
     coding: bool,
     conditions: bool,
-    range: Option<&'a HeaderValue>,
+    range: bool,
 }
 
-impl<'a> Wants<'a> {
-    fn of(ask: &'a CacheRequest) -> Self {
+impl Wants {
+    fn of(request: &HeaderMap) -> Self {
         let mut wants = Self::default();
-        for (name, value) in &ask.headers {
+        for name in request.keys() {
             wants.coding |= name == header::ACCEPT_ENCODING;
             wants.conditions |= name == header::IF_NONE_MATCH || name == header::IF_MODIFIED_SINCE;
-            wants.range = wants.range.or((name == header::RANGE).then_some(value));
+            wants.range |= name == header::RANGE;
         }
         wants
     }
 }
 
-fn choose_coding<'e>(
-    entry: &'e Entry,
-    request: &HeaderMap,
-    names_codings: bool,
-    has_range: bool,
-) -> Result<(Option<Coding>, &'e Bytes), Lacks> {
+/// If it `settles`, a coding that has not been made counts as one that cannot be.
+fn choose_coding(
+    entry: &Entry,
+    accepted: Option<Accepted>,
+    wants_plain: bool,
+    settles: bool,
+) -> Result<(Option<Coding>, &Bytes), Lacks> {
     let Some(stored) = entry.coding else { return Ok((None, &entry.envelope.body)) };
-    let accepted = names_codings.then(|| Accepted::by(request));
-    // Offsets are of use to a client only in the plain body.
-    let best =
-        accepted.filter(|_| !has_range).map_or(Coding::Identity, |accepted| accepted.best(stored));
-    match entry.body_in(best).ok_or(Lacks::Coding(best))? {
-        Some(body) => Ok((Some(best), body)),
-        None if stored == Coding::Identity || accepted.is_some_and(|a| a.allows(stored)) => {
+    let best = match accepted {
+        Some(accepted) if !wants_plain => accepted.best(stored),
+        _ => Coding::Identity,
+    };
+    match entry.body_in(best) {
+        Some(Some(body)) => Ok((Some(best), body)),
+        None if !settles => Err(Lacks::Coding(best)),
+        _ if stored == Coding::Identity || accepted.is_some_and(|it| it.allows(stored)) => {
             Ok((Some(stored), &entry.envelope.body))
         }
-        None => Err(Lacks::AnyCoding),
+        _ => Err(Lacks::AnyCoding),
     }
 }
 
@@ -163,58 +279,22 @@ fn relabel(headers: &mut HeaderMap, coding: Coding) {
     }
 }
 
-fn cut_to_range(range: &HeaderValue, headers: &mut HeaderMap, body: &mut Bytes) -> StatusCode {
-    let length = body.len();
-    let (status, part) = match range::slice(range.as_bytes(), length) {
-        Slice::Whole => return StatusCode::OK,
+fn cut_to_range(range: &HeaderValue, response: &mut Response, whole: &Bytes) {
+    let (status, body, part) = match range::slice(range.as_bytes(), whole.len()) {
+        Slice::Whole => return,
         Slice::Part(part) => {
-            *body = body.slice(part.clone());
-            (StatusCode::PARTIAL_CONTENT, format!("{}-{}", part.start, part.end - 1))
+            let text = format!("{}-{}", part.start, part.end - 1);
+            (StatusCode::PARTIAL_CONTENT, whole.slice(part), text)
         }
         Slice::Unsatisfiable => {
             // The entry's lifetime must not let a cache downstream keep this in its place.
-            *body = Bytes::new();
-            fields::remove_where(headers, |name| name != CACHE_STATUS);
-            (StatusCode::RANGE_NOT_SATISFIABLE, "*".into())
+            fields::remove_where(response.headers_mut(), |name| name != CACHE_STATUS);
+            (StatusCode::RANGE_NOT_SATISFIABLE, Bytes::new(), "*".into())
         }
     };
-    let value = HeaderValue::try_from(format!("bytes {part}/{length}"));
-    headers.insert(header::CONTENT_RANGE, value.expect("numbers are valid in a header"));
-    status
-}
-
-impl Engine {
-    /// Shapes what was served, first making the coding that the client wants if it is missing.
-    pub(super) async fn deliver(
-        self: &Arc<Self>,
-        ask: &Arc<CacheRequest>,
-        served: Served,
-    ) -> Answer {
-        let (entry, outcome, withheld) = match served {
-            Served::Answer(answer) => return answer,
-            Served::Entry { entry, outcome, withheld } => (entry, outcome, withheld),
-        };
-        let shape = || from_entry(&entry, ask, outcome.clone(), time::now());
-        let mut shaped = shape();
-        if let Err(Lacks::Coding(coding)) = shaped {
-            let (engine, entry, limit) = (self.clone(), entry.clone(), ask.route.max_body());
-            let recode = move || {
-                if entry.body_in(coding).is_none() {
-                    entry.recode(coding, limit);
-                    engine.l1.reweigh(&entry);
-                }
-            };
-            Box::pin(self.aside_if(true, recode)).await;
-            shaped = shape();
-        }
-        match shaped {
-            Ok(mut answer) => {
-                for (name, value) in withheld {
-                    answer.response.headers_mut().append(name, value);
-                }
-                answer
-            }
-            Err(_) => Box::pin(self.relay(ask, None, Forward::Request, Reason::Coding)).await,
-        }
-    }
+    let value = HeaderValue::try_from(format!("bytes {part}/{}", whole.len()));
+    response
+        .headers_mut()
+        .insert(header::CONTENT_RANGE, value.expect("numbers are valid in a header"));
+    (*response.status_mut(), *response.body_mut()) = (status, Body::Whole(body));
 }

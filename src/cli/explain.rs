@@ -5,7 +5,7 @@ use http::{HeaderName, Method};
 
 use super::client::{self, Fleets, Report};
 use super::{Exit, printable};
-use crate::cache::Explanation;
+use crate::jobs::Explanation;
 
 #[derive(Args)]
 pub struct Explain {

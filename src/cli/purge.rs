@@ -6,7 +6,7 @@ use http::Method;
 use super::Exit;
 use super::client::{Fleets, Report};
 use crate::admin::Acknowledged;
-use crate::cache::Selection;
+use crate::routes::Selection;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("targets").required(true).multiple(true))]

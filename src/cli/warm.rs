@@ -12,7 +12,7 @@ use serde_json::json;
 use super::client::{self, Api, Fleets, Report};
 use super::{Exit, printable};
 use crate::admin::WarmStarted;
-use crate::cache::{MAX_WARM_URLS, Progress, WarmState};
+use crate::jobs::{MAX_WARM_URLS, Progress, WarmState};
 use crate::policy::lists::Items;
 
 const POLL: Duration = Duration::from_millis(200);

@@ -64,6 +64,8 @@ pub struct Route {
     #[serde(deserialize_with = "parsed")]
     pub wait_timeout: Option<Duration>,
     #[serde(deserialize_with = "parsed")]
+    pub collapse_timeout: Duration,
+    #[serde(deserialize_with = "parsed")]
     pub tags: Vec<Template>,
     #[serde(deserialize_with = "parsed")]
     pub ignore_response_headers: Vec<Ignorable>,
@@ -98,6 +100,7 @@ impl Default for Route {
             max_body: ByteSize::mib(8),
             max_variants: 32,
             wait_timeout: None,
+            collapse_timeout: Duration::from_secs(5),
             tags: Vec::new(),
             ignore_response_headers: Vec::new(),
             remove_response_headers: Vec::new(),

@@ -12,7 +12,7 @@ use crate::policy::cookies::{self, IgnoredCookies};
 use crate::policy::routing::{self, Table};
 use crate::policy::storage::Ignorable;
 use crate::policy::tags::Piece;
-use crate::policy::url::normal_path;
+use crate::policy::url::{normal_escapes, normal_path};
 
 /// Redis holds at most 512 MiB in a value, and a body should be well short of that.
 const LARGEST_BODY: ByteSize = ByteSize::mib(256);
@@ -52,8 +52,17 @@ pub fn normalise(config: &mut Config) {
     for route in &mut config.routes {
         route.host = route.host.as_ref().map(|host| host.trim_end_matches('.').to_lowercase());
         let prefix = route.strip_prefix.as_deref().map(|prefix| prefix.trim_end_matches('/'));
-        route.strip_prefix = prefix.filter(|prefix| !prefix.is_empty()).map(String::from);
+        route.strip_prefix = prefix.filter(|prefix| !prefix.is_empty()).map(with_normal_escapes);
+        route.path = with_normal_escapes(&route.path);
     }
+}
+
+fn with_normal_escapes(path: &str) -> String {
+    let normal = |segment: &str| match segment.contains('%') && !segment.contains(['{', '?']) {
+        true => normal_escapes(segment),
+        false => segment.into(),
+    };
+    Vec::from_iter(path.split('/').map(normal)).join("/")
 }
 
 pub fn check(config: &Config) -> Result<(), ConfigError> {
@@ -212,6 +221,7 @@ fn check_address(route: &Route, problems: &mut Problems) {
 fn check_lifetimes(route: &Route, problems: &mut Problems) {
     let can_override = !route.override_ttl || route.ttl.is_some();
     problems.require(can_override, "override_ttl", "needs a ttl; add one");
+    problems.at_least("collapse_timeout", route.collapse_timeout, Duration::from_millis(1));
     if let Some(wait) = route.wait_timeout {
         problems.at_least("wait_timeout", wait, Duration::from_millis(1));
     }

@@ -29,7 +29,20 @@ pub struct Passed {
     /// Whether the id is known to exist.
     pub is_known: bool,
     /// Held by a read whose id is not in the filter, and that is let through to find out.
-    pub probe: Option<Probe>,
+    probe: Option<Probe>,
+}
+
+impl Passed {
+    pub fn known() -> Self {
+        Self { is_known: true, probe: None }
+    }
+
+    /// The id has turned out to exist.
+    pub fn found(&mut self) {
+        if let Some(probe) = self.probe.take() {
+            probe.give_back();
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, utoipa::ToSchema)]

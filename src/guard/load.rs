@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{Stream, TryStreamExt};
-use http_body_util::BodyExt;
+use futures_util::Stream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::filter::{Filter, listed_ids};
@@ -119,10 +118,7 @@ impl Guard {
             if self.shared.sync().await.is_ok() && !self.is_due() {
                 continue;
             }
-            let list = async {
-                let body = self.origin.download(source).await.map_err(|error| error.to_string())?;
-                Ok(body.into_data_stream().map_err(std::io::Error::other))
-            };
+            let list = self.origin.download(source);
             let reload = self.rebuild(
                 list,
                 LoadOptions { column: self.settings.column.clone(), force: false },

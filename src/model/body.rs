@@ -9,6 +9,9 @@ use http_body_util::{BodyExt, combinators::UnsyncBoxBody};
 
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
+/// What the gateway sends to a client.
+pub type Response = http::Response<Body>;
+
 pub enum Body {
     Whole(Bytes),
     Stream(UnsyncBoxBody<Bytes, BoxError>),

@@ -12,7 +12,7 @@ use serde_bytes::Bytes as Raw;
 use zstd::bulk::{Compressor, Decompressor};
 
 use super::time::Millis;
-use super::{Stamp, Variant, Vary};
+use super::{Negotiated, Stamp, Variant, Vary};
 
 const FORMAT: u8 = 2;
 const CHECKSUM_BYTES: usize = 4;
@@ -80,6 +80,10 @@ pub struct Envelope {
     pub key: Bytes,
     pub vary: Vary,
     pub variant: Variant,
+    pub negotiated: Negotiated,
+    /// Where it is stored among its key's entries: at `variant`, unless another entry of that
+    /// variant was there first and was negotiated otherwise.
+    pub place: Variant,
     pub status: StatusCode,
     pub headers: Box<[Header]>,
     pub body: Bytes,
@@ -99,6 +103,8 @@ struct Wire<'a> {
     key: &'a Raw,
     vary: &'a str,
     variant: u128,
+    negotiated: Negotiated,
+    place: u128,
     status: u16,
     headers: Vec<(&'a str, &'a Raw)>,
     tags: Vec<&'a Raw>,
@@ -150,6 +156,8 @@ impl Envelope {
             key: Raw::new(&self.key),
             vary: &self.vary.to_text(),
             variant: self.variant.0,
+            negotiated: self.negotiated.clone(),
+            place: self.place.0,
             status: self.status.as_u16(),
             headers: self
                 .headers
@@ -198,6 +206,8 @@ impl Envelope {
             key,
             vary: Vary::from_text(wire.vary)?,
             variant: Variant(wire.variant),
+            negotiated: wire.negotiated,
+            place: Variant(wire.place),
             status: StatusCode::from_u16(wire.status).ok()?,
             headers,
             body,
@@ -221,16 +231,18 @@ impl Wire<'_> {
 }
 
 #[cfg(test)]
-pub(crate) mod tests {
+mod tests {
     use super::*;
     use crate::model::Key;
     use proptest::prelude::*;
 
-    pub fn sample(body: &[u8]) -> Envelope {
+    fn sample(body: &[u8]) -> Envelope {
         Envelope {
             key: Bytes::copy_from_slice(Key::new(7, "example.com", &["/a?b"], None).as_bytes()),
             vary: Vary::new(vec![http::header::ACCEPT]),
             variant: Variant(99),
+            negotiated: Negotiated { flags: 1, values: b"https://a.example"[..].into() },
+            place: Variant(98),
             status: StatusCode::OK,
             headers: [(http::header::ETAG, HeaderValue::from_static("\"v1\""))].into(),
             body: Bytes::copy_from_slice(body),

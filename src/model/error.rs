@@ -46,7 +46,9 @@ pub enum Error {
     BreakerOpen { retry_after: u32 },
     #[error("the origin has asked for a pause with Retry-After")]
     OriginPaused { retry_after: u32 },
-    #[error("the origin keeps failing for this URL, so the gateway is backing off")]
+    #[error(
+        "the origin keeps failing for this URL or has asked for a pause, so the gateway is backing off"
+    )]
     BackingOff { retry_after: u32 },
     #[error("the origin could not be reached")]
     OriginUnreachable,
@@ -58,6 +60,13 @@ pub enum Error {
     OriginTimeout,
     #[error("the origin did not answer within the route's wait_timeout")]
     WaitTimeout,
+    #[error("the gateway has run out of file descriptors")]
+    OutOfDescriptors,
+    #[error(
+        "the origin's body is compressed, and cannot be searched for the gateway's secrets; \
+         it must be in gzip, br or zstd, and within max_body"
+    )]
+    UncheckedBody,
 }
 
 impl Error {
@@ -89,6 +98,8 @@ impl Error {
             Self::OriginFailed { .. } => (502, "origin-failed"),
             Self::OriginTimeout => (504, "origin-timeout"),
             Self::WaitTimeout => (504, "wait-timeout"),
+            Self::OutOfDescriptors => (503, "out-of-descriptors"),
+            Self::UncheckedBody => (502, "unchecked-body"),
         }
     }
 

@@ -31,12 +31,12 @@ pub enum Event {
 pub enum Target {
     /// One URL. `slot` names the generation that all of its entries share in Redis.
     Url { slot: u64, mark: u64 },
-    /// A prefix, a tag, a route or everything.
+    /// A prefix, a tag, a group, a route or everything.
     Wide(u64),
 }
 
 impl Target {
-    /// `site` narrows the purge to one host's entries.
+    /// `url` is in its purge form. `site` narrows the purge to one host's entries.
     pub fn url(site: Option<&str>, url: &str) -> Self {
         let slot = mark::url(url);
         Self::Url { slot, mark: site.map_or(slot, |site| mark::on_site(slot, site)) }
@@ -49,6 +49,12 @@ impl Target {
 
     pub fn tag(tag: &[u8]) -> Self {
         Self::Wide(mark::tag(tag))
+    }
+
+    /// A tag among the entries of one origin, which is what an origin's own purge may reach.
+    pub fn group(origin: &str, site: Option<&str>, tag: &[u8]) -> Self {
+        let anywhere = mark::group(mark::origin(origin), tag);
+        Self::Wide(site.map_or(anywhere, |site| mark::on_site(anywhere, site)))
     }
 
     pub fn route(name: &str) -> Self {
@@ -81,6 +87,14 @@ pub mod mark {
 
     pub fn route(name: &str) -> u64 {
         hash(name.as_bytes(), 4)
+    }
+
+    pub fn origin(name: &str) -> u64 {
+        hash(name.as_bytes(), 5)
+    }
+
+    pub fn group(origin: u64, tag: &[u8]) -> u64 {
+        hash(tag, origin)
     }
 
     pub fn on_site(mark: u64, site: &str) -> u64 {

@@ -50,9 +50,9 @@ pub struct KeyParts<'a> {
     /// The host that the entry belongs to, or nothing if every host shares it. Whatever else the
     /// origin is told of the client's address follows a space.
     pub site: &'a str,
-    /// The normalised path and query.
+    /// The path and query as the client spelled them, with any credential masked.
     pub url: &'a str,
-    /// Empty unless the route keys on request headers.
+    /// A digest of keyed headers and of credentials in the query. Empty if there are none.
     pub caller: &'a [u8],
 }
 
@@ -71,12 +71,15 @@ impl<'a> KeyParts<'a> {
         self.site.split_once(' ').map_or(self.site, |(host, _)| host)
     }
 
-    pub fn path(&self) -> &'a str {
-        self.url.split_once('?').map_or(self.url, |(path, _)| path)
+    /// That host and, if a proxy in front gave another as the public one, that too.
+    pub fn hosts(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        let host = self.host();
+        let public = self.site.split(' ').nth(2).filter(|public| *public != host);
+        std::iter::once(host).chain(public)
     }
 
-    pub fn query(&self) -> Option<&'a str> {
-        self.url.split_once('?').map(|(_, query)| query)
+    pub fn path(&self) -> &'a str {
+        self.url.split_once('?').map_or(self.url, |(path, _)| path)
     }
 }
 
@@ -84,23 +87,6 @@ fn prefixed_text(bytes: &[u8]) -> Option<(&str, &[u8])> {
     let (length, rest) = bytes.split_first_chunk::<LENGTH_BYTES>()?;
     let (text, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
     Some((str::from_utf8(text).ok()?, rest))
-}
-
-/// Far quicker than formatting it.
-pub fn hex(number: u128) -> [u8; 32] {
-    const PAIRS: [[u8; 2]; 256] = {
-        let (digits, mut pairs, mut byte) = (b"0123456789abcdef", [[0; 2]; 256], 0);
-        while byte < 256 {
-            pairs[byte] = [digits[byte >> 4], digits[byte & 15]];
-            byte += 1;
-        }
-        pairs
-    };
-    let mut digits = [0; 32];
-    for (pair, byte) in digits.as_chunks_mut().0.iter_mut().zip(number.to_be_bytes()) {
-        *pair = PAIRS[usize::from(byte)];
-    }
-    digits
 }
 
 fn truncate(hash: blake3::Hash) -> u128 {
@@ -142,6 +128,15 @@ impl From<blake3::Hash> for Variant {
     }
 }
 
+/// The request values that an origin may have gone by without saying so in `Vary`. See
+/// `policy::negotiation`, which alone reads and writes the fields.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Negotiated {
+    pub flags: u8,
+    #[serde(with = "serde_bytes")]
+    pub values: Box<[u8]>,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -158,11 +153,6 @@ mod tests {
             let parts = key.parts();
             prop_assert_eq!((parts.site, parts.url), (site.as_str(), url.as_str()));
             prop_assert_eq!(parts.caller, caller.as_ref().map_or(&[][..], |c| c));
-        }
-
-        #[test]
-        fn hex_is_what_formatting_gives(number: u128) {
-            prop_assert_eq!(hex(number).to_vec(), format!("{number:032x}").into_bytes());
         }
     }
 

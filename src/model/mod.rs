@@ -2,26 +2,28 @@
 
 mod body;
 pub mod bounded;
+mod budget;
+pub mod descriptors;
 mod envelope;
 mod error;
 mod event;
 mod key;
+mod offload;
 mod outcome;
 mod recent;
 mod sightings;
 pub mod time;
 
-pub use body::{Body, BoxError};
+pub use body::{Body, BoxError, Response};
+pub use budget::{Budget, Buffer, BufferPermit, SMALL_BODY, Use};
 pub use envelope::{Audience, Envelope, Header, Lifetime, Meaning, Terms};
 pub use error::{Error, problem};
 pub use event::{Event, Stamp, Target, mark};
-pub use key::{Key, KeyParts, Variant, Vary, hex};
+pub use key::{Key, KeyParts, Negotiated, Variant, Vary};
+pub use offload::Offload;
 pub use outcome::{CACHE_STATUS, Forward, Outcome, Reason, Tier};
 pub use recent::Recent;
 pub use sightings::Sightings;
-
-/// What the gateway sends to a client.
-pub type Response = http::Response<Body>;
 
 /// A small value in the form that nodes exchange.
 pub fn packed(value: &impl serde::Serialize) -> Vec<u8> {

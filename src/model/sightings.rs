@@ -19,6 +19,12 @@ impl Sightings {
         slot.load(Relaxed) == fingerprint
     }
 
+    pub fn remove(&self, hash: u64) {
+        if self.contains(hash) {
+            self.slot(hash).0.store(0, Relaxed);
+        }
+    }
+
     pub fn insert(&self, hash: u64) {
         let (slot, fingerprint) = self.slot(hash);
         slot.store(fingerprint, Relaxed);

@@ -2,7 +2,6 @@
 //!
 //! Nodes exchange only ages and durations, so their wall clocks need not agree.
 
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -16,16 +15,6 @@ pub const HOUR: Millis = 60 * MINUTE;
 
 /// Earlier than any real moment, and safe to subtract from.
 pub const LONG_AGO: Millis = Millis::MIN / 4;
-
-static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-
-pub fn now() -> Millis {
-    at(Instant::now())
-}
-
-pub fn at(instant: Instant) -> Millis {
-    millis(instant.saturating_duration_since(*START))
-}
 
 /// One node's clock. It reads tokio's time, as timers do, so a test can pause and advance both.
 #[derive(Clone, Copy, Debug)]

@@ -1,6 +1,8 @@
 //! An origin's response body, which can be buffered, streamed, or the one and then the other.
 
+use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -8,14 +10,17 @@ use bytes::Bytes;
 use futures_util::stream;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::StreamBody;
+use hyper::body::Incoming;
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::buffers::{BLOCK, Buffers, READ_BUFFER, Room};
-use super::limits::Permit;
-use crate::model::{self, Error};
+use super::admission::Permit;
+use super::pool::{Connection, READ_BUFFER};
+use crate::model::{self, Budget, Buffer, BufferPermit, Error, SMALL_BODY, Use};
+use crate::policy::secrets::Scrubber;
 
-pub enum Step {
-    Chunk(Bytes),
+/// Why buffering stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Buffered {
     Complete,
     TooLarge,
     NoRoom,
@@ -23,27 +28,71 @@ pub enum Step {
 
 /// Gives up on an origin that falls silent, and holds its permit until the body has been read.
 pub struct OriginBody {
-    /// A copy, so that it pins none of the connection's buffers.
-    buffered: Vec<u8>,
-    room: Room,
-    rest: Option<reqwest::Body>,
-    permit: Option<Permit>,
+    /// What has been read and not yet passed on.
+    buffer: Buffer,
+    unread: Option<Unread>,
+    budget: Arc<Budget>,
     idle_timeout: Duration,
-    timer: Option<Pin<Box<Sleep>>>,
-    timer_is_set: bool,
+    masking: Option<Box<Masking>>,
 }
 
+struct Unread {
+    body: Incoming,
+    connection: Connection,
+    _permit: Permit,
+    timer: Option<Pin<Box<Sleep>>>,
+    timer_is_set: bool,
+    /// Counts the connections' buffers, once a large body has made them grow.
+    overhead: Option<BufferPermit>,
+}
+
+struct Masking {
+    scrubber: Arc<Scrubber>,
+    /// The end of the last chunk, if it may be the start of a secret.
+    held: Vec<u8>,
+}
+
+type Polled = Poll<Option<Result<Frame<Bytes>, Error>>>;
+
 impl OriginBody {
-    pub(super) fn new(body: reqwest::Body, permit: Option<Permit>, idle_timeout: Duration) -> Self {
+    pub(super) fn new(
+        body: Incoming,
+        connection: Connection,
+        permit: Permit,
+        idle_timeout: Duration,
+        budget: Arc<Budget>,
+    ) -> Self {
+        let (timer, timer_is_set, overhead) = (None, false, None);
+        let unread = Unread { body, connection, _permit: permit, timer, timer_is_set, overhead };
         Self {
-            buffered: Vec::new(),
-            room: Room::default(),
-            rest: Some(body),
-            permit,
+            buffer: Buffer::default(),
+            unread: Some(unread),
+            budget,
             idle_timeout,
-            timer: None,
-            timer_is_set: false,
+            masking: None,
         }
+    }
+
+    /// Frees the connection and the permit of a response that has no body.
+    pub(super) fn release_if_ended(&mut self) {
+        if let Some(ended) = self.unread.take_if(|unread| unread.body.is_end_stream()) {
+            ended.connection.put_back();
+        }
+    }
+
+    /// From now on, the gateway's secrets are masked in whatever is read.
+    pub(super) fn mask(&mut self, scrubber: Arc<Scrubber>) {
+        self.masking = Some(Box::new(Masking { scrubber, held: Vec::new() }));
+    }
+
+    /// Puts `bytes` in the place of a body that has been buffered whole.
+    pub(super) fn replace(&mut self, bytes: &[u8]) -> Result<(), Buffered> {
+        self.buffer = Buffer::default();
+        if !self.buffer.try_reserve(bytes.len(), true, &self.budget) {
+            return Err(Buffered::NoRoom);
+        }
+        self.buffer.extend(bytes);
+        Ok(())
     }
 
     pub fn idle_timeout(&self) -> Duration {
@@ -51,26 +100,24 @@ impl OriginBody {
     }
 
     pub fn buffered(&self) -> &[u8] {
-        &self.buffered
+        self.buffer.as_slice()
     }
 
-    pub fn discard_buffered(&mut self) {
-        (self.buffered, self.room) = Default::default();
+    pub fn take_buffer(&mut self) -> Buffer {
+        std::mem::take(&mut self.buffer)
     }
 
     /// For a client. A small body has usually come with its head, and needs no stream.
     pub fn into_body(mut self) -> model::Body {
-        let is_small = self.size_hint().exact().is_some_and(|length| length < BLOCK as u64);
-        if let Some(rest) = self.rest.as_mut().filter(|_| is_small && self.buffered.is_empty()) {
-            match Pin::new(&mut *rest).poll_frame(&mut Context::from_waker(Waker::noop())) {
+        let is_small = self.size_hint().exact().is_some_and(|size| size <= SMALL_BODY as u64);
+        if is_small && self.buffered().is_empty() {
+            match self.poll_unread(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(Some(Ok(frame))) => match frame.into_data() {
-                    Ok(whole) if rest.is_end_stream() => return model::Body::Whole(whole),
-                    first => self.buffered = first.unwrap_or_default().into(),
+                    Ok(whole) if self.is_end_stream() => return model::Body::Whole(whole),
+                    first => self.buffer.extend(&first.unwrap_or_default()),
                 },
-                Poll::Ready(Some(Err(_))) => {
-                    return model::Body::stream(StreamBody::new(stream::iter([Err(
-                        Error::OriginBroke,
-                    )])));
+                Poll::Ready(Some(Err(error))) => {
+                    return model::Body::stream(StreamBody::new(stream::iter([Err(error)])));
                 }
                 Poll::Ready(None) | Poll::Pending => {}
             }
@@ -78,69 +125,80 @@ impl OriginBody {
         model::Body::stream(self)
     }
 
-    /// Takes what is buffered, with the room that it occupies.
-    pub fn take_buffered(&mut self) -> (Bytes, Room) {
-        let mut bytes = std::mem::take(&mut self.buffered);
-        if bytes.capacity() > bytes.len() {
-            // Allocators may shrink in place and keep the slack, which L1 would not count.
-            bytes = bytes.as_slice().to_vec();
-        }
-        (bytes.into(), std::mem::take(&mut self.room))
-    }
-
-    /// Buffers one more chunk, unless the body is complete or cannot be held. Safe to cancel.
-    pub async fn step(&mut self, limit: usize, buffers: &Buffers) -> Result<Step, Error> {
-        let known = self.size_hint().exact().map(|length| length as usize);
-        let size = known.unwrap_or(self.buffered.len());
-        if size > limit {
-            return Ok(Step::TooLarge);
-        }
-        if !self.room.grow_to(size, buffers).await {
-            return Ok(Step::NoRoom);
-        }
-        self.buffered.reserve_exact(size - self.buffered.len());
-        while let Some(frame) = std::future::poll_fn(|cx| self.poll_rest(cx)).await {
+    /// The next bytes after those that are buffered. Safe to cancel.
+    pub async fn next_chunk(&mut self) -> Result<Option<Bytes>, Error> {
+        while let Some(frame) = poll_fn(|cx| self.poll_unread(cx)).await {
             if let Ok(chunk) = frame?.into_data() {
-                let needed = self.buffered.len() + chunk.len();
-                if needed > self.buffered.capacity().max(8 * BLOCK) {
-                    // In few steps, since the allocator holds on to each smaller copy for a while.
-                    let room = if needed < limit / 8 { 4 * needed } else { limit + READ_BUFFER }
-                        .max(needed);
-                    self.buffered.reserve_exact(room - self.buffered.len());
-                }
-                self.buffered.extend_from_slice(&chunk);
-                return Ok(Step::Chunk(chunk));
+                return Ok(Some(chunk));
             }
         }
-        Ok(Step::Complete)
+        Ok(None)
     }
 
-    /// Buffers as much as it can, and gives the step that stopped it. Safe to cancel.
-    pub async fn buffer(&mut self, limit: usize, buffers: &Buffers) -> Result<Step, Error> {
+    /// Buffers one more chunk, or says why not. Safe to cancel.
+    pub async fn buffer_chunk(&mut self, limit: usize) -> Result<Option<Buffered>, Error> {
+        let exact = self.size_hint().exact().map(|size| size as usize);
+        let size = exact.unwrap_or(self.buffered().len());
+        if size > limit {
+            return Ok(Some(Buffered::TooLarge));
+        }
+        if !self.buffer.try_reserve(size, exact.is_some(), &self.budget) {
+            return Ok(Some(Buffered::NoRoom));
+        }
+        let Some(chunk) = self.next_chunk().await? else { return Ok(Some(Buffered::Complete)) };
+        self.buffer.extend(&chunk);
+        Ok(None)
+    }
+
+    /// Buffers as much as it can. Safe to cancel.
+    pub async fn buffer(&mut self, limit: usize) -> Result<Buffered, Error> {
         loop {
-            match self.step(limit, buffers).await? {
-                Step::Chunk(_) => {}
-                last => return Ok(last),
+            if let Some(end) = self.buffer_chunk(limit).await? {
+                return Ok(end);
             }
         }
     }
 
-    fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
-        if let Poll::Ready(frame) = Pin::new(&mut *rest).poll_frame(cx) {
-            self.timer_is_set = false;
-            if frame.as_ref().is_none_or(|frame| frame.is_ok() && rest.is_end_stream()) {
-                (self.rest, self.permit) = (None, None);
+    fn poll_unread(&mut self, cx: &mut Context<'_>) -> Polled {
+        loop {
+            let frame = ready!(self.poll_origin(cx));
+            let Some(masking) = &mut self.masking else { return Poll::Ready(frame) };
+            // Trailers are dropped, since they could hold a secret too.
+            let chunk = frame.transpose()?.and_then(|frame| frame.into_data().ok());
+            let mut text = std::mem::take(&mut masking.held);
+            text.extend_from_slice(&chunk.unwrap_or_default());
+            masking.scrubber.mask(&mut text);
+            if self.unread.is_some() {
+                masking.held = text.split_off(text.len() - masking.scrubber.undecided(&text));
             }
-            return Poll::Ready(frame.map(|frame| frame.map_err(|_| Error::OriginBroke)));
+            match (text.is_empty(), &self.unread) {
+                (false, _) => return Poll::Ready(Some(Ok(Frame::data(text.into())))),
+                (true, None) => return Poll::Ready(None),
+                (true, Some(_)) => {}
+            }
         }
-        // The clock runs only while the origin is awaited, never while a slow client is.
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(self.idle_timeout)));
-        if !std::mem::replace(&mut self.timer_is_set, true) {
-            timer.as_mut().reset(Instant::now() + self.idle_timeout);
+    }
+
+    fn poll_origin(&mut self, cx: &mut Context<'_>) -> Polled {
+        let Some(unread) = &mut self.unread else { return Poll::Ready(None) };
+        let Poll::Ready(frame) = Pin::new(&mut unread.body).poll_frame(cx) else {
+            // The clock runs only while the origin is awaited, never while a slow client is.
+            let timer = unread.timer.get_or_insert_with(|| Box::pin(sleep(self.idle_timeout)));
+            if !std::mem::replace(&mut unread.timer_is_set, true) {
+                timer.as_mut().reset(Instant::now() + self.idle_timeout);
+            }
+            ready!(timer.as_mut().poll(cx));
+            return Poll::Ready(Some(Err(Error::OriginTimeout)));
+        };
+        let frame = frame.transpose().map_err(|_| Error::OriginBroke)?;
+        unread.timer_is_set = false;
+        let size = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
+        if frame.is_none() || unread.body.is_end_stream() {
+            self.unread.take().expect("it was there a moment ago").connection.put_back();
+        } else if size >= READ_BUFFER / 4 && unread.overhead.is_none() {
+            unread.overhead = Some(self.budget.count(Use::Overhead, 3 * READ_BUFFER / 2));
         }
-        ready!(timer.as_mut().poll(cx));
-        Poll::Ready(Some(Err(Error::OriginTimeout)))
+        Poll::Ready(frame.map(Ok))
     }
 }
 
@@ -148,26 +206,22 @@ impl Body for OriginBody {
     type Data = Bytes;
     type Error = Error;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        if !self.buffered.is_empty() {
-            let buffered = std::mem::take(&mut self.buffered);
-            return Poll::Ready(Some(Ok(Frame::data(buffered.into()))));
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
+        if self.buffered().is_empty() {
+            return self.poll_unread(cx);
         }
-        // Being polled again means that the buffered part has left.
-        self.room = Room::default();
-        self.poll_rest(cx)
+        Poll::Ready(Some(Ok(Frame::data(self.take_buffer().freeze()))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.buffered.is_empty() && self.rest.as_ref().is_none_or(Body::is_end_stream)
+        self.buffered().is_empty() && self.unread.is_none()
     }
 
     fn size_hint(&self) -> SizeHint {
-        let unread = self.rest.as_ref().map_or(Some(0), |rest| rest.size_hint().exact());
-        let length = unread.and_then(|unread| unread.checked_add(self.buffered.len() as u64));
-        length.map_or_else(SizeHint::new, SizeHint::with_exact)
+        let unread = self.unread.as_ref().map_or(Some(0), |unread| unread.body.size_hint().exact());
+        let held = self.masking.as_ref().map_or(0, |masking| masking.held.len());
+        let size =
+            unread.and_then(|unread| unread.checked_add((self.buffered().len() + held) as u64));
+        size.map_or_else(SizeHint::new, SizeHint::with_exact)
     }
 }

@@ -1,21 +1,22 @@
 //! Calling origins. Every call, for whatever purpose, passes the same limits here.
 
-mod aliases;
+mod admission;
 mod body;
 mod breaker;
-mod buffers;
+mod dial;
 mod endpoint;
-mod limits;
-mod members;
-mod pools;
+mod health;
+mod pool;
 mod queue;
+mod secrets;
 mod transport;
 mod upload;
 
-pub use body::{OriginBody, Step};
+pub use body::{Buffered, OriginBody};
 pub use breaker::BreakerState;
-pub use buffers::{Buffers, Room};
-pub use endpoint::{Call, Endpoint, Reply};
+pub use dial::{Dial, Io, Tcp};
+pub use endpoint::{Call, Endpoint, OriginResponse};
+pub use health::OnBehalfOf;
 pub use queue::Priority;
-pub use transport::Origin;
+pub use transport::{Origin, Surroundings};
 pub use upload::Upload;

@@ -1,37 +1,59 @@
-//! One origin: its connections, its secrets, and a single exchange with one of its members.
+//! One origin: its members, its limits, and a single exchange with one of its members.
 
+use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use http::{HeaderMap, HeaderName, HeaderValue, Method, header};
+use bytes::Bytes;
+use futures_util::{Stream, TryStreamExt};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri, header};
 use http_body::Body;
+use http_body_util::{Either, Empty};
+use hyper::body::Incoming;
 use metrics::{Counter, Histogram};
 use tokio::time::{Instant, timeout_at};
 use url::{Position, Url};
 
-use super::aliases::Aliases;
-use super::limits::Limits;
-use super::members::Members;
-use super::pools::Pools;
-use super::{OriginBody, Priority, Upload};
+use super::admission::Admission;
+use super::dial::Dial;
+use super::health::{Members, OnBehalfOf};
+use super::pool::{Connection, Pool, RequestBody};
+use super::queue::Priority;
+use super::secrets::Secrets;
+use super::upload::Upload;
 use crate::config::{self, ConfigError};
-use crate::model::{Error, Meaning, Sightings, time};
+use crate::model::time::Clock;
+use crate::model::{BoxError, Budget, Error, Meaning, Offload, Sightings, descriptors};
 use crate::store::Store;
 use crate::telemetry::Metrics;
 
 const REMEMBERED_URLS: usize = 1 << 18;
 const RESULTS: [&str; 6] = ["success", "not_found", "failure", "other", "timeout", "unreachable"];
 
+/// What all of a node's origins and routes share.
+#[derive(Clone)]
+pub struct Surroundings {
+    pub clock: Clock,
+    pub dial: Arc<dyn Dial>,
+    pub store: Arc<Store>,
+    pub budget: Arc<Budget>,
+    pub offload: Arc<Offload>,
+    pub metrics: Arc<Metrics>,
+}
+
 pub struct Origin {
     pub name: String,
     pub settings: config::Origin,
-    pub(super) limits: Arc<Limits>,
+    /// Whether the gateway signs in to it.
+    pub has_credentials: bool,
+    pub(super) admission: Arc<Admission>,
     pub(super) members: Members,
-    pub(super) pools: Pools,
-    pub(super) aliases: Aliases,
-    /// Each member's `Host`.
-    hosts: Vec<HeaderValue>,
-    set_headers: Vec<(HeaderName, HeaderValue)>,
+    pub(super) secrets: Secrets,
+    /// Each member's connections, and its `Host`.
+    pools: Vec<(Pool, HeaderValue)>,
+    tls: Arc<rustls::ClientConfig>,
+    clock: Clock,
     /// The URLs that have answered with success.
     known: Sightings,
     results: [Counter; RESULTS.len()],
@@ -43,31 +65,26 @@ impl Origin {
     pub fn new(
         name: &str,
         settings: &config::Origin,
-        threads: usize,
-        store: Arc<Store>,
-        metrics: &Metrics,
+        Surroundings { clock, dial, store, metrics, .. }: &Surroundings,
     ) -> Result<Self, ConfigError> {
         let key = format!("origins.{name}");
         let tls = config::client_tls(&format!("{key}.ca_file"), settings.ca_file.as_deref())?;
-        let aliases = Aliases::new(&settings.url);
-        let pools = Pools::new(settings, &aliases, &tls, threads)
-            .map_err(|error| ConfigError::at(&key, error))?;
-        let set_headers = settings.set_headers.iter().filter_map(|(name, secret)| {
-            let mut value = HeaderValue::from_str(secret.value.expose()).ok()?;
-            value.set_sensitive(true);
-            Some((name.parse().ok()?, value))
+        let tls = Arc::new(tls);
+        let pools = settings.url.iter().map(|url| {
+            let host = url[Position::BeforeHost..Position::AfterPort].parse()?;
+            Ok::<_, BoxError>((Pool::new(url, settings, &tls, dial.clone(), *clock)?, host))
         });
-        let hosts =
-            settings.url.iter().map(|url| url[Position::BeforeHost..Position::AfterPort].parse());
+        let pools = pools.collect::<Result<_, _>>();
         let label = ("origin", name);
         Ok(Self {
             name: name.into(),
-            limits: Arc::new(Limits::new(name, settings, store)),
+            has_credentials: settings.has_credentials(),
+            admission: Arc::new(Admission::new(name, settings, store.clone())),
             members: Members::new(settings.url.len()),
-            pools,
-            aliases,
-            hosts: hosts.collect::<Result<_, _>>().map_err(|error| ConfigError::at(&key, error))?,
-            set_headers: set_headers.collect(),
+            secrets: Secrets::new(settings),
+            pools: pools.map_err(|error| ConfigError::at(&format!("{key}.url"), error))?,
+            tls,
+            clock: *clock,
             known: Sightings::new(REMEMBERED_URLS),
             results: RESULTS.map(|result| {
                 metrics.counter("levee_origin_calls_total", &[label, ("result", result)])
@@ -96,49 +113,46 @@ impl Origin {
         }
     }
 
-    /// Adds the gateway's secrets at the last moment, so that nothing else ever holds them.
     pub(super) fn request(
         &self,
         member: usize,
         method: Method,
-        mut url: Url,
+        mut target: String,
         mut headers: HeaderMap,
-    ) -> reqwest::Request {
-        headers.entry(header::HOST).or_insert_with(|| self.hosts[member].clone());
-        for (name, secret) in &self.settings.set_query {
-            url.query_pairs_mut().append_pair(name, secret.value.expose());
+        upload: Option<&Upload>,
+    ) -> Result<Request<RequestBody>, Error> {
+        headers.entry(header::HOST).or_insert_with(|| self.pools[member].1.clone());
+        // So that requests with none and with this one, which share entries, get the same answer.
+        headers.entry(header::ACCEPT).or_insert(const { HeaderValue::from_static("*/*") });
+        self.secrets.add_to(&mut target, &mut headers);
+        match upload {
+            // hyper would otherwise drop a GET's body of unknown length.
+            Some(upload) if upload.size_hint().exact().is_none() => {
+                headers.insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+            }
+            // A length with no body behind it would have the origin read on into the next request.
+            None if let Some(length) = headers.get_mut(header::CONTENT_LENGTH) => {
+                *length = HeaderValue::from_static("0");
+            }
+            _ => {}
         }
-        for (name, value) in &self.set_headers {
-            headers.insert(name.clone(), value.clone());
-        }
-        let mut request = reqwest::Request::new(method, url);
-        *request.headers_mut() = headers;
-        request
+        let mut request =
+            Request::new(upload.cloned().map_or(Either::Left(Empty::new()), Either::Right));
+        *request.uri_mut() = Uri::try_from(target).map_err(|_| Error::BadTarget)?;
+        (*request.method_mut(), *request.headers_mut()) = (method, headers);
+        Ok(request)
     }
 
-    /// Sends a request and waits for its response's head, which is timed from `sent`. reqwest's
-    /// errors stop here, since they print the URL's query.
+    /// Sends a request and waits for its response's head, which is timed from `sent`.
     pub(super) async fn exchange(
         &self,
-        client: &reqwest::Client,
-        mut request: reqwest::Request,
+        member: usize,
+        request: Request<RequestBody>,
         upload: Option<&Upload>,
         sent: Instant,
-    ) -> Result<http::Response<reqwest::Body>, Error> {
-        if let Some(upload) = upload {
-            if upload.size_hint().exact().is_none() {
-                // hyper would otherwise drop a GET's body of unknown length.
-                request
-                    .headers_mut()
-                    .insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-            }
-            *request.body_mut() = Some(reqwest::Body::wrap(upload.clone()));
-        } else if let Some(length) = request.headers_mut().get_mut(header::CONTENT_LENGTH) {
-            // A length with no body behind it would have the origin read on into the next request.
-            *length = HeaderValue::from_static("0");
-        }
+    ) -> Result<(Response<Incoming>, Connection), Error> {
         let timeout = self.settings.timeout;
-        let mut pending = std::pin::pin!(client.execute(request));
+        let mut pending = pin!(self.send(&self.pools[member].0, request, sent));
         let mut check = sent + upload.map_or(timeout, |upload| upload.check_every(timeout));
         let result = loop {
             if let Ok(result) = timeout_at(check, &mut pending).await {
@@ -152,49 +166,98 @@ impl Origin {
             check = deadline.min(Instant::now() + upload.check_every(timeout));
         };
         self.duration.record(sent.elapsed());
-        result.map(Into::into).map_err(|error| {
-            let unreachable = error.is_connect();
-            let cause = anyhow::Error::new(error.without_url());
-            tracing::debug!(origin = self.name, cause = %cause.root_cause(), "a call failed");
-            match upload {
-                Some(upload) if upload.client_broke() => Error::BrokenRequest,
-                _ if unreachable => Error::OriginUnreachable,
-                _ => Error::OriginBroke,
+        match result {
+            Err(_) if upload.is_some_and(Upload::client_broke) => Err(Error::BrokenRequest),
+            result => result,
+        }
+    }
+
+    async fn send(
+        &self,
+        pool: &Pool,
+        mut request: Request<RequestBody>,
+        sent: Instant,
+    ) -> Result<(Response<Incoming>, Connection), Error> {
+        loop {
+            let idle = pool.take_idle(self.clock.at(sent));
+            let was_idle = idle.is_some();
+            let mut connection = match idle {
+                Some(connection) => connection,
+                None => match Box::pin(pool.connect()).await {
+                    Ok(connection) => connection,
+                    Err(cause) if descriptors::explains(&*cause) => {
+                        return Err(Error::OutOfDescriptors);
+                    }
+                    Err(cause) => return Err(self.failed(&*cause, Error::OriginUnreachable)),
+                },
+            };
+            match connection.sender.try_send_request(request).await {
+                Ok(response) => return Ok((response, connection)),
+                Err(mut error) => match error.take_message() {
+                    // The origin closed an idle connection before anything was sent on it.
+                    Some(unsent) if was_idle => request = unsent,
+                    _ => return Err(self.failed(&error.into_error(), Error::OriginBroke)),
+                },
             }
-        })
+        }
+    }
+
+    fn failed(&self, cause: &(dyn std::error::Error + 'static), error: Error) -> Error {
+        let root = std::iter::successors(Some(cause), |&cause| cause.source()).last();
+        tracing::debug!(origin = self.name, cause = %root.unwrap_or(cause), "a call failed");
+        error
     }
 
     /// Fetches a list from `url`. If that is one of this origin's addresses, its limits and secrets
     /// apply.
-    pub async fn download(&self, url: &Url) -> Result<OriginBody, Error> {
-        let mut permit = None;
-        let mut request = reqwest::Request::new(Method::GET, url.clone());
-        if let Some(member) = self.settings.url.iter().position(|own| own.origin() == url.origin())
-        {
-            self.members.check_pause(true, time::now())?;
-            permit = Some(self.limits.admit(Priority::Refresh).await?);
-            self.limits.spend_quota(Priority::Refresh).await?;
-            let mut address = self.aliases.blank(member);
-            address.set_path(url.path());
-            address.set_query(url.query());
-            request = self.request(member, Method::GET, address, HeaderMap::new());
+    pub async fn download(
+        &self,
+        url: &Url,
+    ) -> Result<impl Stream<Item = io::Result<Bytes>> + Send + Unpin + use<>, String> {
+        let (mut target, mut headers, mut permit) =
+            (url[..Position::AfterQuery].into(), HeaderMap::new(), None);
+        if self.settings.url.iter().any(|own| own.origin() == url.origin()) {
+            let admitted = async {
+                self.members.check_pause(OnBehalfOf::Gateway, self.clock.now())?;
+                let permit = self.admission.admit(Priority::Refresh).await?;
+                self.admission.spend_quota(Priority::Refresh).await.map(|()| permit)
+            };
+            permit = Some(admitted.await.map_err(|error| error.to_string())?);
+            self.secrets.add_to(&mut target, &mut headers);
         }
-        let (client, seat) = self.pools.choose(time::now());
-        let permit = permit.map(|permit| permit.with(seat));
-        let response = self.exchange(client, request, None, Instant::now()).await?;
-        match response.status().as_u16() {
-            200 => Ok(OriginBody::new(response.into_body(), permit, self.settings.timeout)),
-            status => Err(Error::OriginFailed { status }),
+        // reqwest's errors print the URL's query.
+        let cause =
+            |error: reqwest::Error| format!("{:#}", anyhow::Error::new(error.without_url()));
+        let client = reqwest::Client::builder()
+            .tls_backend_preconfigured((*self.tls).clone())
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .connect_timeout(self.settings.connect_timeout)
+            .read_timeout(self.settings.timeout);
+        let response = client.build().map_err(cause)?.get(target).headers(headers).send();
+        let response = response.await.map_err(cause)?;
+        if response.status() != http::StatusCode::OK {
+            return Err(format!("the source answered {}", response.status()));
+        }
+        Ok(response.bytes_stream().map_err(move |error| {
+            let _held_until_the_end = &permit;
+            io::Error::other(cause(error))
+        }))
+    }
+
+    pub fn close_idle_connections(&self) {
+        for (pool, _) in &self.pools {
+            pool.close_idle(self.clock.now());
         }
     }
 
     pub async fn sync_quota(&self) {
-        self.limits.sync_quota().await;
+        self.admission.sync_quota().await;
     }
 
     /// What is left of the quota, and its limit.
     pub fn quota(&self) -> Option<(u64, u64)> {
-        self.limits.quota()
+        self.admission.quota()
     }
 
     pub fn calls(&self) -> u64 {
@@ -202,14 +265,14 @@ impl Origin {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.limits.in_flight()
+        self.admission.in_flight()
     }
 
     pub fn queued(&self) -> usize {
-        self.limits.queued()
+        self.admission.queued()
     }
 
     pub fn members_up(&self) -> usize {
-        self.members.live(time::now()).count()
+        self.members.live(self.clock.now()).count()
     }
 }

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 
 use http::{HeaderMap, HeaderValue, header};
 
-use super::{directives, fields};
+use super::{directives, fields, range};
 
 /// Below this, compression saves less than a packet.
 pub const MIN_COMPRESSED: usize = 512;
@@ -64,6 +64,11 @@ impl Coding {
             Self::Zstd => coded = zstd::bulk::compress(plain, 3)?,
         }
         Ok(coded)
+    }
+
+    /// A guess at the plain size of `coded` bytes, to choose a queue by.
+    pub fn likely_size(self, coded: usize) -> usize {
+        if self == Self::Identity { coded } else { coded.saturating_mul(10) }
     }
 
     /// Gives nothing if `coded` is invalid or holds more than `limit` bytes.
@@ -138,7 +143,8 @@ impl Accepted {
     }
 }
 
-fn parse_weight(parameter: &[u8]) -> u16 {
+/// The thousandths in `q=0.5`.
+pub fn parse_weight(parameter: &[u8]) -> u16 {
     let value = fields::split_pair(parameter, b'=').1.and_then(|v| str::from_utf8(v).ok());
     value.and_then(|v| v.parse::<f32>().ok()).map_or(0, |q| (q.clamp(0.0, 1.0) * 1000.0) as u16)
 }
@@ -146,7 +152,7 @@ fn parse_weight(parameter: &[u8]) -> u16 {
 /// The `Accept-Encoding` for a fetch that may be stored. It is one that the client accepts too,
 /// since a reply that turns out to be unstorable is relayed as it is.
 pub fn offer(request: &HeaderMap) -> &'static str {
-    let gzip = Accepted::by(request).allows(Coding::Gzip) && !request.contains_key(header::RANGE);
+    let gzip = Accepted::by(request).allows(Coding::Gzip) && range::of_bytes(request).is_none();
     if gzip { Coding::Gzip } else { Coding::Identity }.name()
 }
 

@@ -104,6 +104,12 @@ pub fn ask_about(stored: Option<&Envelope>, request: &mut HeaderMap) {
     }
 }
 
+/// Whether a 304 speaks of the stored version, and not of another (RFC 9111 §4.3.4).
+pub fn confirms(stored: &Envelope, not_modified: &HeaderMap) -> bool {
+    let tags = stored.header(&header::ETAG).zip(not_modified.get(header::ETAG));
+    tags.is_none_or(|(ours, theirs)| opaque(ours.as_bytes()) == opaque(theirs.as_bytes()))
+}
+
 /// The stored headers as a 304 updates them (RFC 9111 §3.2).
 pub fn updated_headers(stored: &Envelope, mut update: HeaderMap) -> HeaderMap {
     // These describe the stored bytes, which a 304 does not change.

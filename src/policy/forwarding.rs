@@ -106,7 +106,8 @@ pub fn via(version: Version) -> HeaderValue {
 }
 
 pub fn request_id(bits: u128) -> HeaderValue {
-    HeaderValue::from_bytes(&crate::model::hex(bits)).expect("hex digits are valid in a header")
+    HeaderValue::from_str(const_hex::Buffer::<16>::new().format(&bits.to_be_bytes()))
+        .expect("hex digits are valid in a header")
 }
 
 pub fn has_looped(request: &HeaderMap) -> bool {
@@ -117,6 +118,11 @@ pub fn wants_websocket(method: &Method, request: &HeaderMap) -> bool {
     method == Method::GET
         && fields::lists(request, header::UPGRADE, "websocket")
         && fields::lists(request, header::CONNECTION, "upgrade")
+}
+
+/// Whether a header has the origin take a GET for another method.
+pub fn overrides_method(request: &HeaderMap) -> bool {
+    request.keys().any(|name| is_override(name.as_str()) && name.as_str().contains("method"))
 }
 
 /// Whether a GET or HEAD must go to the origin whatever is stored.

@@ -2,7 +2,7 @@
 
 use ::url::{Position, Url};
 
-use super::url::strip_segments;
+use super::url::{strip_segments, strip_spelled};
 
 /// One route's way to one member of its origin.
 #[derive(Clone, Copy)]
@@ -17,17 +17,13 @@ fn base_path(member: &Url) -> &str {
 }
 
 impl Mapping<'_> {
-    /// Gives `address` the origin's form of a normal path and query.
-    pub fn at_origin(&self, url: &str, mut address: Url) -> Url {
-        let rest = strip_segments(url, self.strip_prefix).unwrap_or(url);
-        let (path, query) =
-            rest.split_once('?').map_or((rest, None), |(path, query)| (path, Some(query)));
+    /// The origin's form of a spelled path and query.
+    pub fn at_origin(&self, url: &str) -> String {
+        let rest = strip_spelled(url, self.strip_prefix).unwrap_or(url);
         match base_path(self.members.0) {
-            "" => address.set_path(path),
-            base => address.set_path(&[base, path].concat()),
+            "" if !rest.starts_with('/') => ["/", rest].concat(),
+            base => [base, rest].concat(),
         }
-        address.set_query(query);
-        address
     }
 
     /// A `Location` as clients need it, if they would not be able to follow it as it is. The
@@ -93,15 +89,11 @@ mod tests {
 
     #[test]
     fn the_prefix_gives_way_to_the_origins_own_path() {
-        let at = |origin, url| {
-            with_mapping(origin, "/v1", |mapping| {
-                mapping.at_origin(url, mapping.members.0.clone()).to_string()
-            })
-        };
-        assert_eq!(at("http://o:9", "/v1/a?b"), "http://o:9/a?b");
-        assert_eq!(at("http://o:9", "/v1?b"), "http://o:9/?b");
-        assert_eq!(at("http://o/api/", "/v1/a"), "http://o/api/a");
-        assert_eq!(at("http://o/api", "/v1"), "http://o/api");
+        let at = |origin, url| with_mapping(origin, "/v1", |mapping| mapping.at_origin(url));
+        assert_eq!(at("http://o:9", "/v1/a?b"), "/a?b");
+        assert_eq!(at("http://o:9", "/v1?b"), "/?b");
+        assert_eq!(at("http://o/api/", "/v1/a"), "/api/a");
+        assert_eq!(at("http://o/api", "/v1"), "/api");
     }
 
     #[test]

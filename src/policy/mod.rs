@@ -24,6 +24,7 @@ pub mod forwarding;
 pub mod freshness;
 pub mod lists;
 pub mod location;
+pub mod negotiation;
 pub mod pattern;
 pub mod range;
 pub mod routing;

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use http::{HeaderMap, HeaderValue, header};
+
 use super::fields;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,6 +12,20 @@ pub enum Slice {
     Whole,
     Part(Range<usize>),
     Unsatisfiable,
+}
+
+fn is_in_bytes(range: &HeaderValue) -> bool {
+    matches!(fields::split_pair(range.as_bytes(), b'='), (unit, Some(_)) if unit.eq_ignore_ascii_case(b"bytes"))
+}
+
+/// A request's `Range`, if it asks for bytes of the body.
+pub fn of_bytes(request: &HeaderMap) -> Option<&HeaderValue> {
+    request.get(header::RANGE).filter(|range| is_in_bytes(range))
+}
+
+/// A request's `Range` of any other kind. APIs page with those, so each names another response.
+pub fn of_items(request: &HeaderMap) -> Option<&HeaderValue> {
+    request.get(header::RANGE).filter(|range| !is_in_bytes(range))
 }
 
 /// The part of a body of `length` bytes that a `Range` value asks for.

@@ -1,51 +1,78 @@
-//! The one normal form of a path and query, which the route, the key and the origin all see.
+//! The three forms of a URL.
 //!
-//! The form is a fixed point of the `url` crate's parser, so reqwest sends it unchanged.
+//! - The *spelled* form is what the client sent, less dot segments and what its route removes. The
+//!   origin gets it and the key holds it, since signatures and some routers depend on spelling.
+//! - The *normal* form of a path has its needless escapes undone. Routes and guards go by it.
+//! - The *purge* form adds a query in one order and one encoding. It depends on no setting, so a
+//!   purge covers every spelling on every node.
 
 use std::borrow::Cow;
 
-use percent_encoding::{percent_decode_str, percent_encode_byte};
+use percent_encoding::{
+    AsciiSet, CONTROLS, percent_decode_str, percent_encode_byte, utf8_percent_encode,
+};
+use smallvec::SmallVec;
 
+use super::credentials;
 use super::pattern::Patterns;
 
-/// Decodes needless escapes, upper-cases the rest and removes dot segments (RFC 3986 §6.2.2).
+/// Stands for a credential wherever a URL is stored or shown.
+const MASK: &str = "***";
+
+/// What a browser escapes in a URL that a person types, besides all that is not ASCII.
+const TYPED_QUERY: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>');
+const TYPED_PATH: &AsciiSet = &TYPED_QUERY.add(b'`').add(b'{').add(b'}');
+
+fn is_plain(path: &str) -> bool {
+    // With no early exit, so that it is one look-up for each byte and no branch.
+    path.bytes().fold(true, |all, byte| all & PLAIN_IN_PATH[usize::from(byte)])
+        && !(path.as_bytes().contains(&b'.') && path.contains("/."))
+}
+
+/// A path in its spelled and its normal form, which are usually the same.
+pub fn path_forms(path: &str) -> (Cow<'_, str>, Cow<'_, str>) {
+    if is_plain(path) {
+        return (Cow::Borrowed(path), Cow::Borrowed(path));
+    }
+    // Some servers take a backslash for a slash, and would then see another path than the route did.
+    let spelled = without_dot_segments(&path.replace('\\', "%5C"));
+    let normal = normal_escapes(&spelled);
+    (Cow::Owned(spelled), Cow::Owned(normal))
+}
+
 /// An escaped slash stays escaped, and doubled slashes stay doubled.
 pub fn normal_path(path: &str) -> Cow<'_, str> {
-    let bytes = path.as_bytes();
-    let has_dot_segment = || bytes.contains(&b'.') && path.contains("/.");
-    // With no early exit, so that it is one look-up for each byte and no branch.
-    if bytes.iter().fold(true, |all, &byte| all & PLAIN_IN_PATH[usize::from(byte)])
-        && !has_dot_segment()
-    {
-        return Cow::Borrowed(path);
-    }
-    let mut escaped = String::with_capacity(path.len());
-    let mut at = 0;
+    path_forms(path).1
+}
+
+/// Undoes the escapes of what may stand in a path as it is, and makes all others upper-case.
+pub fn normal_escapes(path: &str) -> String {
+    let (bytes, mut normal, mut at) = (path.as_bytes(), String::with_capacity(path.len()), 0);
     while let Some(&byte) = bytes.get(at) {
         let decoded = (byte == b'%').then(|| hex_pair(bytes.get(at + 1..at + 3)?)).flatten();
-        match decoded {
-            Some(byte) if is_unreserved(byte) => escaped.push(byte.into()),
-            Some(byte) => escaped.push_str(percent_encode_byte(byte)),
-            None if is_plain_in_path(byte) => escaped.push(byte.into()),
+        match decoded.unwrap_or(byte) {
+            byte if is_plain_in_path(byte) && decoded != Some(b'/') => normal.push(byte.into()),
             // A stray `%` is escaped too, or it could combine with what follows into a new escape.
-            None => escaped.push_str(percent_encode_byte(byte)),
+            byte => normal.push_str(percent_encode_byte(byte)),
         }
         at += if decoded.is_some() { 3 } else { 1 };
     }
-    Cow::Owned(without_dot_segments(&escaped))
+    normal
 }
 
+/// RFC 3986 §5.2.4, where a dot may be escaped.
 fn without_dot_segments(path: &str) -> String {
     let mut kept = Vec::new();
     let mut segments = path.split('/').skip(1).peekable();
     while let Some(segment) = segments.next() {
-        if segment == ".." {
+        let is = |dots: &str| percent_decode_str(segment).eq(dots.bytes());
+        if is("..") {
             kept.pop();
         }
-        match segment {
-            "." | ".." if segments.peek().is_none() => kept.push(""),
-            "." | ".." => {}
-            _ => kept.push(segment),
+        if !is(".") && !is("..") {
+            kept.push(segment);
+        } else if segments.peek().is_none() {
+            kept.push("");
         }
     }
     format!("/{}", kept.join("/"))
@@ -67,8 +94,57 @@ const fn is_plain_in_path(byte: u8) -> bool {
 
 static PLAIN_IN_PATH: [bool; 256] = byte_table!(is_plain_in_path);
 
-fn is_plain_in_query(byte: u8) -> bool {
-    byte.is_ascii_graphic() && !matches!(byte, b'"' | b'#' | b'\'' | b'<' | b'>')
+/// A URL's path, and its query if it has one.
+pub fn split(url: &str) -> (&str, Option<&str>) {
+    url.split_once('?').map_or((url, None), |(path, query)| (path, Some(query)))
+}
+
+fn split_parameter(pair: &str) -> (Cow<'_, str>, &str) {
+    let (name, value) = pair.split_once('=').unwrap_or((pair, ""));
+    (
+        if name.contains('%') { percent_decode_str(name).decode_utf8_lossy() } else { name.into() },
+        value,
+    )
+}
+
+fn is_credential(pair: &str) -> bool {
+    let (name, value) = split_parameter(pair);
+    credentials::in_query(&name, value)
+}
+
+/// The values of a query's parameters that are credentials.
+pub fn credentials_in(query: &str) -> SmallVec<[&str; 2]> {
+    query
+        .split('&')
+        .filter(|pair| is_credential(pair))
+        .map(|pair| split_parameter(pair).1)
+        .collect()
+}
+
+/// `url` with the value of each credential hidden.
+pub fn masked(url: &str) -> String {
+    let (path, Some(query)) = split(url) else { return url.into() };
+    let pairs = query.split('&').map(|pair| match pair.split_once('=') {
+        Some((name, _)) if is_credential(pair) => format!("{name}={MASK}"),
+        _ => pair.into(),
+    });
+    format!("{path}?{}", Vec::from_iter(pairs).join("&"))
+}
+
+/// The purge form leaves credentials out, so that it covers a URL for every caller. Two URLs that
+/// share it can only be purged together, which is harmless.
+pub fn purge_form(url: &str) -> Cow<'_, str> {
+    let (path, query) = split(url);
+    let counts =
+        |pair: &&str| !pair.is_empty() && !is_credential(pair) && split_parameter(pair).1 != MASK;
+    let decoded = |pair| percent_decode_str(pair).decode_utf8_lossy().replace('+', " ");
+    let mut pairs: Vec<_> =
+        query.unwrap_or_default().split('&').filter(counts).map(decoded).collect();
+    if pairs.is_empty() {
+        return normal_path(path);
+    }
+    pairs.sort_unstable();
+    Cow::Owned([&normal_path(path), "?", &pairs.join("&")].concat())
 }
 
 /// What one route does to queries.
@@ -79,38 +155,23 @@ pub struct QueryRules {
 }
 
 impl QueryRules {
-    /// Joins a normal path and a raw query. Escapes in the query are left as they are, since
-    /// signed URLs depend on them.
-    pub fn url(&self, path: &str, query: Option<&str>) -> String {
-        let mut url = String::with_capacity(path.len() + query.map_or(0, |q| q.len() + 1));
-        url.push_str(path);
-        let Some(query) = query else { return url };
+    /// Nothing if no parameter is left.
+    pub fn apply<'q>(&self, query: &'q str) -> Option<Cow<'q, str>> {
+        if self.ignored.is_empty() && !self.sort {
+            return Some(Cow::Borrowed(query));
+        }
         let mut pairs: Vec<&str> = query.split('&').collect();
-        pairs.retain(|pair| !self.ignored.matches(&parameter_name(pair)));
+        pairs.retain(|pair| !self.ignored.matches(&split_parameter(pair).0));
         if self.sort {
             // Stable, since the order of a repeated parameter's values can matter.
-            pairs.sort_by_cached_key(|pair| parameter_name(pair));
+            pairs.sort_by_cached_key(|pair| split_parameter(pair).0);
         }
-        for (index, pair) in pairs.iter().enumerate() {
-            url.push(if index == 0 { '?' } else { '&' });
-            for byte in pair.bytes() {
-                match is_plain_in_query(byte) {
-                    true => url.push(byte.into()),
-                    false => url.push_str(percent_encode_byte(byte)),
-                }
-            }
-        }
-        url
-    }
-
-    /// Whether [`Self::url`] would keep `query` exactly as it is.
-    pub fn keeps(&self, query: &str) -> bool {
-        self.ignored.is_empty() && !self.sort && query.bytes().all(is_plain_in_query)
+        (!pairs.is_empty()).then(|| Cow::Owned(pairs.join("&")))
     }
 }
 
-fn parameter_name(pair: &str) -> Cow<'_, str> {
-    percent_decode_str(pair.split_once('=').map_or(pair, |(name, _)| name)).decode_utf8_lossy()
+pub fn join(path: &str, query: Option<&str>) -> String {
+    query.map_or_else(|| path.into(), |query| [path, "?", query].concat())
 }
 
 /// Each prefix of `path` that ends on a segment boundary, from the root to the whole path.
@@ -123,12 +184,22 @@ pub fn strip_segments<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
     path.strip_prefix(prefix).filter(|rest| rest.is_empty() || rest.starts_with(['/', '?', '#']))
 }
 
+/// The same for a URL in any spelling, and a prefix in the normal form.
+pub fn strip_spelled<'a>(url: &'a str, prefix: &str) -> Option<&'a str> {
+    strip_segments(url, prefix).or_else(|| {
+        let (path, _) = split(url);
+        let spelled = prefixes(path).nth(prefix.matches('/').count())?;
+        (normal_escapes(spelled) == prefix).then(|| &url[spelled.len()..])
+    })
+}
+
 /// A URL as a person gives it to the admin API: a path with its query, or an absolute URL.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UserUrl {
     /// The host and any port, in lower case.
     pub authority: Option<String>,
     pub https: bool,
+    /// In the spelled form.
     pub path: String,
     pub query: Option<String>,
 }
@@ -152,14 +223,22 @@ impl UserUrl {
             let host = super::routing::normal_authority(host).ok_or("has an invalid host")?;
             (authority, target) = (Some(host.into_owned()), rest);
         }
-        let (path, query) = target.split_once('?').map_or((target, None), |(p, q)| (p, Some(q)));
-        let path = normal_path(if path.is_empty() { "/" } else { path }).into_owned();
-        Ok(Self { authority, https, path, query: query.map(String::from) })
+        let (path, query) = split(target);
+        let path =
+            utf8_percent_encode(if path.is_empty() { "/" } else { path }, TYPED_PATH).to_string();
+        let query = query.map(|query| utf8_percent_encode(query, TYPED_QUERY).to_string());
+        Ok(Self { authority, https, path: path_forms(&path).0.into_owned(), query })
+    }
+
+    /// A path and query that are in the spelled form already.
+    pub fn spelled(url: &str) -> Self {
+        let (path, query) = split(url);
+        Self { authority: None, https: false, path: path.into(), query: query.map(String::from) }
     }
 
     /// The path and query.
     pub fn to_text(&self) -> String {
-        QueryRules::default().url(&self.path, self.query.as_deref())
+        join(&self.path, self.query.as_deref())
     }
 
     /// The same after the scheme and host, if there are any.
@@ -182,7 +261,7 @@ mod tests {
             ("/a/./b/..", "/a/"),
             ("/../..", "/"),
             ("/a%2fb//c", "/a%2Fb//c"),
-            ("/%7Euser/%41", "/~user/A"),
+            ("/%7Euser/%41%40", "/~user/A@"),
             ("/a\\..\\b", "/a%5C..%5Cb"),
             ("/caf\u{e9} x", "/caf%C3%A9%20x"),
             ("/%%32e%%32e/x", "/%252e%252e/x"),
@@ -195,8 +274,24 @@ mod tests {
     #[test]
     fn queries_lose_ignored_parameters_and_sort_stably() {
         let rules = QueryRules { ignored: Patterns::new(vec!["utm_*".into()]), sort: true };
-        assert_eq!(rules.url("/", Some("b=2&utm%5Fx=1&a=9&a=1")), "/?a=9&a=1&b=2");
-        assert_eq!(rules.url("/", Some("utm_source=x")), "/");
+        assert_eq!(rules.apply("b=2&utm%5Fx=1&a=9&a=1").unwrap(), "a=9&a=1&b=2");
+        assert_eq!(rules.apply("utm_source=x"), None);
+    }
+
+    #[test]
+    fn spelling_survives_but_for_dot_segments() {
+        assert_eq!(path_forms("/%7eu/x/%2E./a%40b|c").0, "/%7eu/a%40b|c");
+        assert_eq!(strip_spelled("/v%31/%61?b", "/v1"), Some("/%61?b"));
+        assert_eq!(strip_spelled("/v%310/a", "/v1"), None);
+    }
+
+    #[test]
+    fn every_spelling_and_caller_of_a_url_has_one_purge_form() {
+        let url = "/u/a%40b?q=x+y&api_key=k1&a='";
+        assert_eq!(masked(url), "/u/a%40b?q=x+y&api_key=***&a='");
+        for same in [url, &masked(url), "/u/a@b?a=%27&q=x%20y", "/u/./a@b?&%61='&q=x+y"] {
+            assert_eq!(purge_form(same), "/u/a@b?a='&q=x y");
+        }
     }
 
     #[test]
@@ -220,15 +315,16 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn the_normal_form_is_what_reqwest_sends(
+        fn a_typed_url_can_be_sent_and_its_forms_agree(
             path in "(/|\\.|%2e|%2F|%|[ -~]|\u{e9}){0,24}", query in "[ -~\u{e9}]{0,12}",
         ) {
-            let path = normal_path(&format!("/{path}")).into_owned();
-            prop_assert_eq!(normal_path(&path), path.as_str());
-            let ours = QueryRules::default().url(&path, Some(&query));
-            let members = [::url::Url::parse("http://origin").unwrap()];
-            let parsed = crate::policy::location::Mapping { members: (&members[0], &members), strip_prefix: "" }.at_origin(&ours, members[0].clone());
-            prop_assert_eq!(&parsed[::url::Position::BeforePath..], ours);
+            let typed = UserUrl::parse(&format!("/{path}?{query}")).unwrap();
+            let text = typed.to_text();
+            prop_assert_eq!(text.parse::<http::Uri>().unwrap().to_string(), text);
+            let (spelled, normal) = path_forms(&typed.path);
+            prop_assert_eq!(&spelled, &typed.path);
+            prop_assert_eq!(normal_path(&normal), &*normal);
+            prop_assert_eq!(spelled.split('/').count(), normal.split('/').count());
         }
     }
 }

@@ -6,8 +6,9 @@ use smallvec::SmallVec;
 use super::{coding, fields};
 use crate::model::{Reason, Variant, Vary};
 
-/// The request headers that select `response`. `listed` is false to disregard its `Vary`.
-pub fn of(response: &HeaderMap, listed: bool) -> Result<Vary, Reason> {
+/// The request headers that select `response`: those in its `Vary`, unless `listed` is false, and
+/// those in `also`.
+pub fn of(response: &HeaderMap, listed: bool, also: &[HeaderName]) -> Result<Vary, Reason> {
     let mut names = Vec::new();
     for member in fields::members(response, header::VARY).filter(|_| listed) {
         let name = HeaderName::from_bytes(member).map_err(|_| Reason::Vary)?;
@@ -24,10 +25,10 @@ pub fn of(response: &HeaderMap, listed: bool) -> Result<Vary, Reason> {
     } else if response.contains_key(header::CONTENT_ENCODING) {
         names.push(header::ACCEPT_ENCODING);
     }
-    // Origins that echo `Origin` often forget to say so.
-    if response.get(header::ACCESS_CONTROL_ALLOW_ORIGIN).is_some_and(|allowed| allowed != "*") {
-        names.push(header::ORIGIN);
-    }
+    // Many origins name it only to requests that have it. Each change of `Vary` would drop the
+    // key's other entries, so `negotiation` sees to this one.
+    names.retain(|name| name != header::ORIGIN);
+    names.extend_from_slice(also);
     Ok(Vary::new(names))
 }
 
@@ -80,7 +81,7 @@ mod tests {
     use crate::policy::headers;
 
     fn names(lines: &[&str]) -> Result<String, Reason> {
-        of(&headers(lines), true).map(|vary| vary.to_text())
+        of(&headers(lines), true, &[]).map(|vary| vary.to_text())
     }
 
     fn same(name: &str, one: &[&str], other: &[&str]) -> bool {
@@ -100,12 +101,6 @@ mod tests {
         assert_eq!(names(&["vary: accept-encoding", "content-encoding: gzip"]).unwrap(), "");
         let fixed = ["content-encoding: gzip", "cache-control: no-transform"];
         assert_eq!(names(&fixed).unwrap(), "accept-encoding");
-    }
-
-    #[test]
-    fn an_echoed_origin_selects_even_without_vary() {
-        assert_eq!(names(&["access-control-allow-origin: https://a.example"]).unwrap(), "origin");
-        assert_eq!(names(&["access-control-allow-origin: *"]).unwrap(), "");
     }
 
     #[test]

@@ -14,7 +14,7 @@ use dashmap::DashMap;
 use parking_lot::Mutex;
 
 use crate::model::{Event, KeyParts, Stamp, Target, mark};
-use crate::policy::url;
+use crate::policy::{routing, url};
 
 /// Beyond these, the older marks go at the next sweep of L1.
 const MAX_URL_MARKS: usize = 500_000;
@@ -24,8 +24,10 @@ const MAX_ANCHORS: usize = 64;
 /// What a purge can be aimed at, for one entry.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
-    /// From [`mark::route`].
+    /// From [`mark::route`], [`mark::origin`] and [`mark::url`].
     pub route: u64,
+    pub origin: u64,
+    pub url: u64,
     pub key: KeyParts<'a>,
     pub tags: &'a [Bytes],
 }
@@ -60,10 +62,11 @@ struct Table {
 }
 
 impl Table {
+    fn has_news(&self, tick: u64) -> bool {
+        self.latest.load(SeqCst) > tick
+    }
+
     fn since(&self, tick: u64, marks: impl Iterator<Item = u64>) -> Purged {
-        if self.latest.load(SeqCst) <= tick {
-            return Purged::No;
-        }
         let verdict = |mark: u64| match self.marks.get(&mark).as_deref() {
             Some(mark) if mark.hard > tick => Purged::Yes,
             Some(mark) if mark.soft > tick => Purged::Softly,
@@ -126,13 +129,23 @@ impl Marks {
     }
 
     fn known_since(&self, tick: u64, subject: &Subject) -> Purged {
-        let here_or_anywhere = |mark| [mark, mark::on_site(mark, subject.key.host())];
-        let urls = std::iter::once(subject.key.url).map(mark::url).flat_map(here_or_anywhere);
-        let prefixes =
-            url::prefixes(subject.key.path()).map(mark::prefix).flat_map(here_or_anywhere);
-        let tags = subject.tags.iter().map(|tag| mark::tag(tag));
-        let wide = [mark::EVERYTHING, subject.route].into_iter().chain(prefixes).chain(tags);
-        let purged = self.urls.since(tick, urls).max(self.wide.since(tick, wide));
+        let here_or_anywhere = |mark| {
+            let sites = subject.key.hosts().map(routing::host_of);
+            std::iter::once(mark).chain(sites.map(move |site| mark::on_site(mark, site)))
+        };
+        let mut purged = Purged::No;
+        if self.urls.has_news(tick) {
+            purged = self.urls.since(tick, here_or_anywhere(subject.url));
+        }
+        if self.wide.has_news(tick) {
+            let path = url::normal_path(subject.key.path());
+            let prefixes = url::prefixes(&path).map(mark::prefix);
+            let groups = subject.tags.iter().map(|tag| mark::group(subject.origin, tag));
+            let tags = subject.tags.iter().map(|tag| mark::tag(tag));
+            let by_site = prefixes.chain(groups).flat_map(here_or_anywhere);
+            let wide = [mark::EVERYTHING, subject.route].into_iter().chain(by_site).chain(tags);
+            purged = purged.max(self.wide.since(tick, wide));
+        }
         if tick < self.wide.floor.load(SeqCst) { Purged::Yes } else { purged }
     }
 

@@ -37,11 +37,11 @@ impl Trust {
         (now - self.contact.load(Relaxed).max(0)).max(0)
     }
 
-    pub(super) fn confirm(&self, at: Millis) {
+    pub fn confirm(&self, at: Millis) {
         self.contact.store(at, Relaxed);
     }
 
-    pub(super) fn log_was_lost(&self, now: Millis) {
+    pub fn log_was_lost(&self, now: Millis) {
         let [earlier, latest] = &self.losses;
         // Entries may still be under the shadow of the loss that is dropped, which must not lift.
         if now - earlier.at.load(Relaxed) > 2 * self.span {

@@ -13,6 +13,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
+use super::streams::{InPieces, PIECE};
 use crate::config::Limits;
 use crate::model::{Body, BoxError};
 
@@ -33,9 +34,6 @@ pub struct Activity {
     pub draining: AtomicBool,
     /// Requests that are waiting for their response, or streaming it.
     pub unfinished: AtomicU32,
-    frames: AtomicU32,
-    /// Streamed bodies whose last frame the connection has not come back from.
-    held_back: AtomicU32,
     /// The alarm is waiting, and has not been woken since it was last polled.
     alarm_sleeps: AtomicBool,
     /// A task's waker never changes.
@@ -43,6 +41,14 @@ pub struct Activity {
 }
 
 impl Activity {
+    /// Whether hyper will have to come back for more of `body`.
+    pub fn sends_in_steps(&self, body: &Body) -> bool {
+        match body {
+            Body::Whole(bytes) => bytes.len() > PIECE && self.is_http2.load(Relaxed),
+            Body::Stream(_) => true,
+        }
+    }
+
     /// Polls the watchdog's `alarm` only when that has been woken, and not at every request.
     pub fn poll_alarm<F: Future>(
         self: &Arc<Self>,
@@ -86,9 +92,12 @@ impl Unfinished {
     }
 
     pub fn until_end_of(self, body: Body) -> Body {
-        match body {
-            Body::Whole(_) => body,
-            Body::Stream(_) => Body::stream(Watched { body, request: self, is_held_back: false }),
+        if !self.0.sends_in_steps(&body) {
+            body
+        } else if self.0.is_http2.load(Relaxed) {
+            Body::stream(Watched { body: InPieces::new(body), _request: self })
+        } else {
+            Body::stream(Watched { body, _request: self })
         }
     }
 }
@@ -99,29 +108,12 @@ impl Drop for Unfinished {
     }
 }
 
-struct Watched {
-    body: Body,
-    request: Unfinished,
-    is_held_back: bool,
+struct Watched<B> {
+    body: B,
+    _request: Unfinished,
 }
 
-impl Watched {
-    fn hold_back(&mut self, held: bool) {
-        match (std::mem::replace(&mut self.is_held_back, held), held) {
-            (false, true) => _ = self.request.0.held_back.fetch_add(1, Relaxed),
-            (true, false) => _ = self.request.0.held_back.fetch_sub(1, Relaxed),
-            _ => {}
-        }
-    }
-}
-
-impl Drop for Watched {
-    fn drop(&mut self) {
-        self.hold_back(false);
-    }
-}
-
-impl http_body::Body for Watched {
+impl<B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin> http_body::Body for Watched<B> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -129,11 +121,7 @@ impl http_body::Body for Watched {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        self.hold_back(false);
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        bump(&self.request.0.frames);
-        self.hold_back(true);
-        Poll::Ready(frame)
+        Pin::new(&mut self.body).poll_frame(cx)
     }
 
     fn is_end_stream(&self) -> bool {
@@ -175,7 +163,6 @@ pub struct Watchdog {
     idle_timeout: Duration,
     head: Streak,
     blocked: Streak,
-    held_back: Streak,
     idle: Streak,
 }
 
@@ -183,7 +170,7 @@ impl Watchdog {
     pub fn new(limits: &Limits) -> Self {
         let Limits { head_timeout, send_timeout, idle_timeout, .. } = *limits;
         let tick = head_timeout.min(send_timeout).min(idle_timeout) / 5;
-        let [blocked, held_back, idle] = Default::default();
+        let [blocked, idle] = Default::default();
         // The first head is awaited from the moment of connecting.
         Self {
             tick,
@@ -192,7 +179,6 @@ impl Watchdog {
             idle_timeout,
             head: Streak(Some((0, Duration::ZERO))),
             blocked,
-            held_back,
             idle,
         }
     }
@@ -204,15 +190,12 @@ impl Watchdog {
         let awaits_head = !is_http2
             && is_quiet
             && (activity.in_head.load(Relaxed) || activity.requests.load(Relaxed) == 0);
-        // HTTP/2 can stall a response by flow control, with the socket quite free.
-        let is_held_back = is_http2 && activity.held_back.load(Relaxed) > 0;
         let is_blocked = activity.write_is_blocked.load(Relaxed) || (is_closing && is_quiet);
 
         let head = self.head.extend(awaits_head, &activity.requests, tick);
         let blocked = self.blocked.extend(is_blocked, &activity.writes, tick);
-        let held_back = self.held_back.extend(is_held_back, &activity.frames, tick);
         let idle = self.idle.extend(is_quiet, &activity.requests, tick);
-        if blocked.max(held_back) >= self.send_timeout {
+        if blocked >= self.send_timeout {
             Some(TimedOut::SlowReader)
         } else if head >= self.head_timeout {
             Some(TimedOut::SlowHead)

@@ -2,28 +2,28 @@
 
 use std::convert::Infallible;
 use std::future::poll_fn;
-use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Request, StatusCode, header};
-use hyper::body::Incoming;
+use http::{HeaderValue, StatusCode, header};
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use hyper_util::server::conn::auto;
+use metrics::Counter;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::sleep;
-use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
 use super::activity::{Activity, TimedOut, Unfinished, Watchdog, bump};
 use super::gathering::Gathering;
-use super::listener::{Admission, Listener};
+use super::handler::{Handled, Handler, Peer};
+use super::occupancy::Occupant;
 use super::socket::Socket;
+use super::streams::{self, Streams};
 use crate::config::Limits;
 use crate::model::Response;
 
@@ -31,22 +31,16 @@ use crate::model::Response;
 /// way is then answered, with `Connection: close`, and not lost.
 const DRAIN_GRACE: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy)]
-pub struct Peer {
-    pub address: IpAddr,
-    pub https: bool,
-}
+/// An HTTP/2 upload that its origin is not reading holds this much of the connection's window.
+const STREAM_WINDOW: u32 = 512 * 1024;
+const CONNECTION_WINDOW: u32 = 32 * STREAM_WINDOW;
 
-pub enum Handled {
-    Now(Response),
-    Later(BoxFuture<'static, Response>),
-}
-
-pub trait Handler: Send + Sync + 'static {
-    fn handle(&self, request: Request<Incoming>, peer: Peer) -> Handled;
-
-    /// Read for each new connection, so that a reload reaches it.
-    fn connection_settings(&self) -> (Limits, Option<TlsAcceptor>);
+/// What all of a listener's connections have in common.
+pub struct Connections<H> {
+    pub handler: H,
+    pub drain: CancellationToken,
+    pub slow_heads: Counter,
+    pub slow_readers: Counter,
 }
 
 enum Responding {
@@ -62,7 +56,7 @@ impl Future for Responding {
         Poll::Ready(Ok(match self.get_mut() {
             Self::Ready(response) => response.take().expect(finished),
             Self::Waiting(response, request) => {
-                let mut response = ready!(response.as_mut().poll(cx));
+                let mut response = ready!(streams::report(response.as_mut().poll(cx)));
                 let request = request.take().expect(finished);
                 announce_close(&mut response, request.activity());
                 response.map(|body| request.until_end_of(body))
@@ -78,33 +72,24 @@ fn announce_close(response: &mut Response, activity: &Activity) {
     }
 }
 
-/// Runs HTTP/2's streams. One that is answered at once, as a hit is, needs no task.
-#[derive(Clone)]
-struct Eager;
-
-impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Eager {
-    fn execute(&self, stream: F) {
-        let mut stream = Box::pin(stream);
-        if stream.as_mut().now_or_never().is_none() {
-            tokio::spawn(stream);
-        }
-    }
-}
-
-fn builder(limits: &Limits) -> auto::Builder<Eager> {
+fn builder(limits: &Limits, resets: Counter) -> auto::Builder<Streams> {
     // Twice the limit, so that a head which is a little too large gets a refusal that says why.
     let largest_head = 2 * (limits.max_head.as_u64() + limits.max_url.as_u64());
-    let mut builder = auto::Builder::new(Eager);
+    let mut builder = auto::Builder::new(Streams { send_timeout: limits.send_timeout, resets });
     builder.http1().max_buf_size(largest_head as usize).header_read_timeout(None);
-    builder.http2().max_header_list_size(largest_head as u32);
+    builder
+        .http2()
+        .max_header_list_size(largest_head as u32)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW);
     builder
 }
 
 pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(
-    listener: Arc<Listener<H>>,
+    listener: Arc<Connections<H>>,
     stream: S,
     peer: Peer,
-    admission: Admission,
+    occupant: Occupant,
     limits: Limits,
 ) {
     let activity = Arc::new(Activity::default());
@@ -116,6 +101,9 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
         match handled {
             Handled::Now(mut response) => {
                 announce_close(&mut response, &activity);
+                if activity.sends_in_steps(response.body()) {
+                    response = response.map(|body| Unfinished::new(&activity).until_end_of(body));
+                }
                 Responding::Ready(Some(response))
             }
             Handled::Later(response) => {
@@ -123,9 +111,9 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
             }
         }
     });
-    let socket = Socket { stream, activity: activity.clone(), _admission: admission };
+    let socket = Socket { stream, activity: activity.clone(), _occupant: occupant };
     let socket = TokioIo::new(Gathering::new(socket, activity.clone()));
-    let builder = builder(&limits);
+    let builder = builder(&limits, listener.slow_readers.clone());
     let mut connection = pin!(builder.serve_connection_with_upgrades(socket, service));
     let mut watchdog = Watchdog::new(&limits);
     // A token of its own, since waiting on the shared one would take a shared lock.

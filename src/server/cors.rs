@@ -9,9 +9,9 @@ use tower::util::ServiceFn;
 use tower::{Layer, Service, service_fn};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer};
 
-use crate::cache::Route;
 use crate::model::CACHE_STATUS;
 use crate::policy::fields;
+use crate::routes::Route;
 
 type Blank = fn(Request<()>) -> Ready<Result<http::Response<()>, Infallible>>;
 

@@ -1,12 +1,12 @@
 //! What every response gets, whatever made it: CORS, a count and a log line.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use http::{HeaderMap, StatusCode, Version, header};
+use tokio::time::Instant;
 
-use super::Handled;
 use super::cors::Cors;
+use super::handler::Handled;
 use crate::cache::{Answer, CacheRequest};
 use crate::model::{Body, Response};
 use crate::telemetry::{Observed, RouteStats};
@@ -49,14 +49,14 @@ impl Finishing {
 
     pub fn later<F>(
         self,
-        ask: CacheRequest,
+        request: CacheRequest,
         answer: impl FnOnce(Arc<CacheRequest>) -> F + Send + 'static,
     ) -> Handled
     where
         F: Future<Output = Answer> + Send,
     {
-        let (stats, ask) = (ask.route.stats.clone(), Arc::new(ask));
-        Handled::Later(Box::pin(async move { self.finish(answer(ask).await, &stats, true) }))
+        let (stats, request) = (request.route.stats.clone(), Arc::new(request));
+        Handled::Later(Box::pin(async move { self.finish(answer(request).await, &stats, true) }))
     }
 }
 

@@ -1,7 +1,6 @@
 //! The proxy's handler: checking a request, giving it to the engine, and finishing its response.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, Method, Request, StatusCode, Version, header};
@@ -9,18 +8,22 @@ use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use ipnet::IpNet;
+use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 
 use super::client_limit::ClientLimit;
 use super::cors::Cors;
 use super::finishing::Finishing;
+use super::handler::{Handled, Handler, Peer};
 use super::head::{authority, check};
-use super::{Handled, Handler, Peer};
-use crate::cache::{Answer, CacheRequest, Engine, Head, Routes};
+use crate::cache::{Answer, CacheRequest, Head, Kind};
 use crate::config::{Config, ConfigError, Limits};
-use crate::model::{Body, Error, Outcome, Response, time};
+use crate::engine::Engine;
+use crate::model::{Body, Error, Outcome, Response};
 use crate::origin::Upload;
 use crate::policy::{cookies, forwarding};
+use crate::proxy;
+use crate::routes::Routes;
 use crate::telemetry::{Observers, RouteStats};
 
 /// All that a reload replaces, so that a request sees one configuration throughout.
@@ -104,27 +107,34 @@ impl Gateway {
     fn dispatch(
         &self,
         front: &Front,
-        ask: CacheRequest,
+        request: CacheRequest,
         body: Incoming,
         upgrade: Option<OnUpgrade>,
         finishing: Finishing,
     ) -> Handled {
         let upload = (!body.is_end_stream()).then(|| Upload::new(body, front.limits.body_timeout));
-        let engine = || self.engine.clone();
-        if let Some(client) = upgrade {
-            let engine = engine();
-            return finishing.later(ask, |ask| engine.upgrade(ask, client));
-        }
-        if upload.is_some() || !ask.is_cacheable() {
-            let engine = engine();
-            return finishing.later(ask, |ask| engine.pass(ask, upload));
-        }
-        match self.engine.hit(&ask, time::at(finishing.started.into())) {
-            Ok(answer) => finishing.now(answer, &ask.route.stats),
-            Err(search) => {
-                let engine = engine();
-                finishing.later(ask, |ask| engine.miss(ask, search))
+        let Engine { cache, upstream, routes, .. } = &*self.engine;
+        match (upgrade, request.kind) {
+            (Some(client), _) => {
+                let upstream = upstream.clone();
+                finishing.later(request, |request| proxy::upgrade(upstream, request, client))
             }
+            (None, Kind::Pass(reason)) => {
+                let upstream = upstream.clone();
+                finishing
+                    .later(request, move |request| proxy::relay(upstream, request, upload, reason))
+            }
+            (None, Kind::Write) => {
+                let (upstream, routes) = (upstream.clone(), routes.clone());
+                finishing.later(request, |request| proxy::write(upstream, routes, request, upload))
+            }
+            (None, Kind::Read) => match cache.hit(&request, cache.clock.at(finishing.started)) {
+                Ok(answer) => finishing.now(answer, &request.route.stats),
+                Err(lookup) => {
+                    let cache = cache.clone();
+                    finishing.later(request, |request| cache.miss(request, lookup))
+                }
+            },
         }
     }
 }
@@ -139,13 +149,9 @@ impl Handler for Arc<Gateway> {
         };
         let front = self.front.load();
         let (mut parts, body) = request.into_parts();
-        let upgrade = match parts.extensions.is_empty() {
-            true => None,
-            false => parts
-                .extensions
-                .remove()
-                .filter(|_| forwarding::wants_websocket(&parts.method, &parts.headers)),
-        };
+        let is_websocket = !parts.extensions.is_empty()
+            && forwarding::wants_websocket(&parts.method, &parts.headers);
+        let upgrade = if is_websocket { parts.extensions.remove() } else { None };
         let checked = check(&parts, &front.limits);
         let trusted = &front.trusted_proxies;
         forwarding::clean_request(
@@ -163,37 +169,41 @@ impl Handler for Arc<Gateway> {
             .map(|observers| observers.begin(client(&parts.headers), &mut parts));
 
         let asked = checked.and_then(|host| {
-            front.routes.ask(Head {
-                authority: &authority(&parts.uri, host.as_ref(), parts.version)?,
-                method: parts.method,
-                version: parts.version,
-                https: peer.https,
-                path: parts.uri.path(),
-                query: parts.uri.query(),
-                headers: parts.headers,
-                peer: Some(peer.address),
-            })
+            CacheRequest::new(
+                &front.routes,
+                Head {
+                    authority: &authority(&parts.uri, host.as_ref(), parts.version)?,
+                    method: parts.method,
+                    version: parts.version,
+                    https: peer.https,
+                    path: parts.uri.path(),
+                    query: parts.uri.query(),
+                    headers: parts.headers,
+                    has_body: !body.is_end_stream(),
+                    peer: Some(peer.address),
+                },
+            )
         });
-        let ask = match asked {
-            Ok(ask) => ask,
+        let request = match asked {
+            Ok(request) => request,
             Err(error) => return finishing.now(Answer::error(error, None), &self.unrouted),
         };
         if let Some(observed) = &mut finishing.observed {
-            observed.route = Some(ask.route.settings.name.clone());
+            observed.route = Some(request.route.settings.name.clone());
         }
-        if let Some(cors) = &front.cors[ask.route.index] {
-            finishing.cors = Some(Box::new(cors.headers_for(&ask.method, &ask.headers)));
-            if Cors::is_preflight(&ask.method, &ask.headers) {
-                return finishing.now(preflight(), &ask.route.stats);
+        if let Some(cors) = &front.cors[request.route.index] {
+            finishing.cors = Some(Box::new(cors.headers_for(&request.method, &request.headers)));
+            if Cors::is_preflight(&request.method, &request.headers) {
+                return finishing.now(preflight(), &request.route.stats);
             }
         }
         let limited = front
             .client_limit
             .as_ref()
-            .and_then(|limit| limit.check(&ask.headers, || client(&ask.headers)).err());
-        match limited.map(|error| Answer::error(error, None)).or_else(|| refuse_method(&ask)) {
-            Some(refusal) => finishing.now(refusal, &ask.route.stats),
-            None => self.dispatch(&front, ask, body, upgrade, finishing),
+            .and_then(|limit| limit.check(&request.headers, || client(&request.headers)).err());
+        match limited.map(|error| Answer::error(error, None)).or_else(|| refuse_method(&request)) {
+            Some(refusal) => finishing.now(refusal, &request.route.stats),
+            None => self.dispatch(&front, request, body, upgrade, finishing),
         }
     }
 
@@ -209,9 +219,9 @@ fn preflight() -> Answer {
     Answer::new(response, Outcome::Preflight, false)
 }
 
-fn refuse_method(ask: &CacheRequest) -> Option<Answer> {
-    let allowed = ask.route.methods.as_ref().filter(|allowed| {
-        !allowed.contains(&ask.method) || forwarding::has_override(&ask.headers)
+fn refuse_method(request: &CacheRequest) -> Option<Answer> {
+    let allowed = request.route.methods.as_ref().filter(|allowed| {
+        !allowed.contains(&request.method) || forwarding::has_override(&request.headers)
     })?;
     let mut refusal = Answer::error(Error::MethodNotAllowed, None);
     let names: Vec<_> = allowed.iter().map(Method::as_str).collect();

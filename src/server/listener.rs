@@ -3,11 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use metrics::{Counter, Gauge};
+use metrics::Counter;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::Handle;
@@ -15,10 +14,13 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::connection::{self, Handler, Peer};
+use super::connection::{self, Connections};
+use super::handler::{Handler, Peer};
+use super::occupancy::Occupancy;
 use super::socket::raw_refusal;
-use super::workers::{Assignment, Workers};
+use super::workers::Workers;
 use crate::model::Error;
+use crate::model::descriptors::{self, Reserve};
 use crate::telemetry::Metrics;
 
 /// The kernel lowers it to its own limit.
@@ -36,92 +38,86 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 pub struct Listener<H> {
-    pub(super) handler: H,
-    pub(super) drain: CancellationToken,
-    pub(super) slow_heads: Counter,
-    pub(super) slow_readers: Counter,
+    connections: Arc<Connections<H>>,
+    occupancy: Arc<Occupancy>,
     over_limit: Counter,
-    open: Arc<Open>,
-    connections: TaskTracker,
+    tasks: TaskTracker,
     workers: Arc<Workers>,
-}
-
-struct Open {
-    count: AtomicUsize,
-    gauge: Gauge,
-}
-
-/// A connection's place under the limit, and on its worker.
-pub struct Admission {
-    open: Arc<Open>,
-    _assignment: Assignment,
-}
-
-impl Drop for Admission {
-    fn drop(&mut self) {
-        self.open.count.fetch_sub(1, Relaxed);
-        self.open.gauge.decrement(1);
-    }
+    reserve: Arc<Reserve>,
 }
 
 impl<H: Handler> Listener<H> {
-    pub fn new(name: &str, handler: H, workers: Arc<Workers>, metrics: &Metrics) -> Arc<Self> {
+    pub fn new(
+        name: &str,
+        handler: H,
+        workers: Arc<Workers>,
+        reserve: Arc<Reserve>,
+        metrics: &Metrics,
+    ) -> Arc<Self> {
         let label = ("listener", name);
         let closed =
             |limit| metrics.counter("levee_connections_closed_total", &[label, ("limit", limit)]);
         Arc::new(Self {
-            handler,
-            drain: CancellationToken::new(),
-            slow_heads: closed("head_timeout"),
-            slow_readers: closed("send_timeout"),
-            over_limit: closed("max_connections"),
-            open: Arc::new(Open {
-                count: 0.into(),
-                gauge: metrics.gauge("levee_connections", &[label]),
+            connections: Arc::new(Connections {
+                handler,
+                drain: CancellationToken::new(),
+                slow_heads: closed("head_timeout"),
+                slow_readers: closed("send_timeout"),
             }),
-            connections: TaskTracker::new(),
+            occupancy: Occupancy::new(metrics.gauge("levee_connections", &[label])),
+            over_limit: closed("max_connections"),
+            tasks: TaskTracker::new(),
             workers,
+            reserve,
         })
     }
 
-    pub fn start(self: &Arc<Self>, socket: TcpListener) {
-        self.connections.spawn(self.clone().accept(socket));
+    /// The first worker accepts the connections.
+    pub fn start(self: &Arc<Self>, socket: TcpListener) -> io::Result<()> {
+        let _on_worker = self.workers.first().enter();
+        let socket = TcpListener::from_std(socket.into_std()?)?;
+        self.tasks.spawn(self.clone().accept(socket));
+        Ok(())
     }
 
     /// Stops accepting, and returns once every connection has finished its requests.
     pub async fn drain(&self) {
-        self.drain.cancel();
-        self.connections.close();
-        self.connections.wait().await;
+        self.connections.drain.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     async fn accept(self: Arc<Self>, socket: TcpListener) {
-        while let Some(accepted) = self.drain.run_until_cancelled(socket.accept()).await {
-            match accepted {
-                Ok((stream, address)) => self.admit(stream, address),
-                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-                Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
+        let accept_waiting = || tokio::task::unconstrained(socket.accept()).now_or_never();
+        loop {
+            self.reserve.refill();
+            match self.connections.drain.run_until_cancelled(socket.accept()).await {
+                None => break,
+                Some(Ok(accepted)) => self.admit(accepted),
+                Some(Err(error)) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Some(Err(error)) => {
+                    if !descriptors::explains(&error) {
+                        tracing::warn!(%error, "cannot accept a connection");
+                    } else if H::IS_VITAL
+                        && let Some(Ok(accepted)) = self.reserve.lend(accept_waiting)
+                    {
+                        self.admit(accepted);
+                    }
                     sleep(ACCEPT_PAUSE).await;
                 }
             }
         }
         // Closing the socket would reset the connections that the kernel has already completed.
-        while let Some(Ok((stream, address))) =
-            tokio::task::unconstrained(socket.accept()).now_or_never()
-        {
-            self.admit(stream, address);
+        while let Some(Ok(accepted)) = accept_waiting() {
+            self.admit(accepted);
         }
     }
 
-    fn admit(self: &Arc<Self>, stream: TcpStream, address: SocketAddr) {
-        let (limits, tls) = self.handler.connection_settings();
-        let is_over = self.open.count.fetch_add(1, Relaxed) >= limits.max_connections;
-        self.open.gauge.increment(1);
-        let (worker, _assignment) = self.workers.assign();
-        let admission =
-            Some(Admission { open: self.open.clone(), _assignment }).filter(|_| !is_over);
-        self.over_limit.increment(is_over.into());
+    fn admit(&self, (stream, address): (TcpStream, SocketAddr)) {
+        let (limits, tls) = self.connections.handler.connection_settings();
+        let (worker, assignment) = self.workers.assign();
+        let occupant = self.occupancy.enter(limits.max_connections, assignment);
+        self.over_limit.increment(occupant.is_none().into());
         let is_elsewhere = worker.id() != Handle::current().id();
         // The socket is watched, and its task is run, by the runtime that has been entered.
         let _on_worker = worker.enter();
@@ -129,18 +125,18 @@ impl<H: Handler> Listener<H> {
             if is_elsewhere { stream.into_std().and_then(TcpStream::from_std) } else { Ok(stream) };
         let Ok(stream) = moved else { return };
         let peer = Peer { address: address.ip().to_canonical(), https: tls.is_some() };
-        let listener = self.clone();
-        match (tls, admission) {
-            (None, None) => self.connections.spawn(refuse(stream)),
-            (None, Some(admission)) => {
-                self.connections.spawn(connection::serve(listener, stream, peer, admission, limits))
+        let common = self.connections.clone();
+        match (tls, occupant) {
+            (None, None) => self.tasks.spawn(refuse(stream)),
+            (None, Some(occupant)) => {
+                self.tasks.spawn(connection::serve(common, stream, peer, occupant, limits))
             }
             // A handshake costs too much to spend on saying no.
             (Some(_), None) => return,
-            (Some(tls), Some(admission)) => self.connections.spawn(async move {
+            (Some(tls), Some(occupant)) => self.tasks.spawn(async move {
                 let handshake = Box::pin(timeout(limits.head_timeout, tls.accept(stream)));
                 if let Ok(Ok(stream)) = handshake.await {
-                    connection::serve(listener, Box::new(stream), peer, admission, limits).await;
+                    connection::serve(common, Box::new(stream), peer, occupant, limits).await;
                 }
             }),
         };

@@ -7,12 +7,15 @@ mod cors;
 mod finishing;
 mod gateway;
 mod gathering;
+mod handler;
 mod head;
 mod listener;
+mod occupancy;
 mod socket;
+mod streams;
 mod workers;
 
-pub use connection::{Handled, Handler, Peer};
 pub use gateway::Gateway;
+pub use handler::{Handled, Handler, Peer};
 pub use listener::{Listener, bind};
-pub use workers::Workers;
+pub use workers::{Workers, start_thread};

@@ -9,14 +9,14 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::activity::{Activity, bump};
-use super::listener::Admission;
+use super::occupancy::Occupant;
 use crate::model::{Body, CACHE_STATUS, Error, Outcome};
 
 pub struct Socket<S> {
     pub stream: S,
     pub activity: Arc<Activity>,
     /// Here, so that a WebSocket keeps its place under the limit after its upgrade.
-    pub _admission: Admission,
+    pub _occupant: Occupant,
 }
 
 /// An error as HTTP/1.1 text, for a client whose request hyper has not read.

@@ -22,28 +22,43 @@ pub struct Assignment {
     _counted: Arc<()>,
 }
 
+/// Starts a thread with a runtime. `stop` ends it, with whatever it is running.
+pub fn start_thread(name: String, stop: &CancellationToken) -> io::Result<Handle> {
+    let (runtime, stop) = (Builder::new_current_thread().enable_all().build()?, stop.clone());
+    let handle = runtime.handle().clone();
+    std::thread::Builder::new().name(name).spawn(move || {
+        runtime.block_on(stop.cancelled());
+        runtime.shutdown_background();
+    })?;
+    Ok(handle)
+}
+
 impl Workers {
-    /// The first of the `count` is the caller's own runtime. `stop` ends the others, with whatever
-    /// they are running.
+    /// At least one is started.
     pub fn start(count: usize, stop: &CancellationToken) -> io::Result<Arc<Self>> {
-        let mut runtimes = vec![Handle::current()];
-        for number in 1..count {
-            let (runtime, stop) =
-                (Builder::new_current_thread().enable_all().build()?, stop.clone());
-            runtimes.push(runtime.handle().clone());
-            std::thread::Builder::new().name(format!("worker-{number}")).spawn(move || {
-                runtime.block_on(stop.cancelled());
-                runtime.shutdown_background();
-            })?;
-        }
+        let threads =
+            (0..count.max(1)).map(|number| start_thread(format!("worker-{number}"), stop));
+        Ok(Self::on(threads.collect::<io::Result<_>>()?))
+    }
+
+    /// The caller's own runtime, and no other.
+    pub fn current() -> Arc<Self> {
+        Self::on(vec![Handle::current()])
+    }
+
+    fn on(runtimes: Vec<Handle>) -> Arc<Self> {
         let all = runtimes.into_iter().map(|runtime| Worker { runtime, load: Arc::default() });
-        Ok(Arc::new(Self(all.collect())))
+        Arc::new(Self(all.collect()))
+    }
+
+    pub fn first(&self) -> &Handle {
+        &self.0[0].runtime
     }
 
     /// To the worker with the fewest connections.
     pub fn assign(&self) -> (&Handle, Assignment) {
         let idlest = self.0.iter().min_by_key(|worker| Arc::strong_count(&worker.load));
-        let Worker { runtime, load } = idlest.expect("the caller's runtime is always one");
+        let Worker { runtime, load } = idlest.expect("there is always a worker");
         (runtime, Assignment { _counted: load.clone() })
     }
 

@@ -11,7 +11,7 @@ use super::script::{self, Argument, Arguments, Id, args};
 use super::signals::Signal;
 use super::{Redis, StoreError, random};
 use crate::model::time::{self, Millis};
-use crate::model::{Variant, Vary, hex, packed};
+use crate::model::{Variant, Vary, packed};
 
 /// Where one variant of one key lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,12 +43,19 @@ pub struct Attempt<'a> {
     pub steal: Option<u64>,
     /// What other nodes are told while the caller holds the lease. Nothing, only to look.
     pub claim: Option<&'a [u8]>,
+    /// The largest body that the caller has room for.
+    pub max_size: usize,
 }
 
 pub enum Acquired {
     /// The key's responses are chosen by other headers than the caller thought.
     Varies(Option<Vary>),
     Found(Stored),
+    /// There is an entry, and its body is larger than `max_size`.
+    Large {
+        id: u64,
+        size: usize,
+    },
     Held {
         holder: u64,
         left: Millis,
@@ -80,6 +87,8 @@ pub struct Commit<'a> {
     pub vary: &'a Vary,
     pub variant: Variant,
     pub envelope: Vec<u8>,
+    /// Of the body, once it is unpacked.
+    pub size: usize,
     pub keep: Millis,
     pub resident: Millis,
     pub max_variants: usize,
@@ -94,17 +103,21 @@ impl Argument for Variant {
 
 impl Redis {
     /// The keys of the URL's generation, of the entry and of its lease, made in one buffer.
-    fn keys_at(&self, address: Address) -> [Bytes; 3] {
+    fn keys_at(&self, address: Address, lease: u128) -> [Bytes; 3] {
         let namespace = self.settings.namespace.as_bytes();
         let mut buffer = Vec::with_capacity(3 * (namespace.len() + 54));
-        let slot = hex(address.slot.into());
-        let ends = [(b'g', None), (b'e', Some(address.digest)), (b'l', Some(address.name()))].map(
+        let slot = const_hex::Buffer::<8>::new().const_format(&address.slot.to_be_bytes());
+        let ends = [(b'g', None), (b'e', Some(address.digest)), (b'l', Some(lease))].map(
             |(kind, name)| {
                 buffer.extend_from_slice(namespace);
                 buffer.extend_from_slice(b":{");
-                buffer.extend_from_slice(&slot[16..]);
+                buffer.extend_from_slice(slot.as_bytes());
                 buffer.extend_from_slice(&[b'}', b':', kind]);
-                name.inspect(|&name| buffer.extend_from_slice(&hex(name)));
+                if let Some(name) = name {
+                    buffer.extend_from_slice(
+                        const_hex::Buffer::<16>::new().format(&name.to_be_bytes()).as_bytes(),
+                    );
+                }
                 buffer.len()
             },
         );
@@ -114,7 +127,19 @@ impl Redis {
 
     /// A lease that has not been granted yet. Releasing it is harmless either way.
     pub fn lease_for(&self, address: Address) -> Lease {
-        Lease { token: random(), address, keys: self.keys_at(address), generation: [0; 16] }
+        Lease {
+            token: random(),
+            address,
+            keys: self.keys_at(address, address.name()),
+            generation: [0; 16],
+        }
+    }
+
+    /// The same under a name of its own: it allows a commit, and nobody waits for it.
+    pub fn private_lease_for(&self, address: Address) -> Lease {
+        let token = random();
+        let keys = self.keys_at(address, address.name() ^ u128::from(token));
+        Lease { token, address, keys, generation: [0; 16] }
     }
 
     pub async fn acquire(
@@ -131,6 +156,7 @@ impl Redis {
             attempt.claim.unwrap_or_default(),
             attempt.claim.map_or(0, |_| time::millis(self.settings.lease)),
             &(u128::from(random()) << 64).to_be_bytes()[..],
+            attempt.max_size,
         ];
         let mut reply = self.run(&script::ACQUIRE, &lease.keys, arguments, Brief).await?;
         Ok(match reply.number()? {
@@ -148,6 +174,7 @@ impl Redis {
                 let generation = reply.bytes()?[..].try_into().map_err(|_| StoreError::Garbled)?;
                 Acquired::Granted(Lease { generation, ..lease.clone() })
             }
+            6 => Acquired::Large { id: reply.id()?, size: reply.number()? as usize },
             _ => Acquired::Vacant,
         })
     }
@@ -178,6 +205,7 @@ impl Redis {
             .with(commit.keep.max(1))
             .with(commit.resident)
             .with(commit.max_variants)
+            .with(&(commit.size as u32).to_be_bytes()[..])
             .with(commit.envelope);
         self.run(&script::COMMIT, &lease.keys, arguments, Patient).await.map(drop)
     }
@@ -202,7 +230,7 @@ impl Redis {
     /// Purges everything that Redis holds for one URL, and voids the commits of running fetches.
     pub async fn end_generation(&self, slot: u64, soft: bool) -> Result<(), StoreError> {
         let arguments = args![soft.then(|| Id(random()))];
-        let keys = self.keys_at(Address { slot, digest: 0, variant: Variant::default() });
+        let keys = self.keys_at(Address { slot, digest: 0, variant: Variant::default() }, 0);
         self.run(&script::END_GENERATION, &keys[..1], arguments, Patient).await.map(drop)
     }
 }

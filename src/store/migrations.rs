@@ -36,7 +36,7 @@ impl Redis {
             let keys = std::slice::from_ref(&self.fleet_keys.schema);
             let found = self.run(script, keys, args![number], Patient).await?.number()?;
             if found > SCHEMA {
-                return Err(StoreError::NewerSchema { found });
+                return Err(StoreError::NewerSchema { found, known: SCHEMA });
             }
             applied += usize::from(found < number);
         }

@@ -1,6 +1,5 @@
 //! Rates and quotas that the whole fleet shares, and each node's share of them without Redis.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +9,7 @@ use super::Store;
 use super::redis::Patience::Brief;
 use super::script::{self, args};
 use super::signals::Signal;
+use super::tallies::Count;
 use crate::model::time::{self, MINUTE, Millis};
 
 pub struct FleetRate {
@@ -55,40 +55,6 @@ impl FleetRate {
     }
 }
 
-#[derive(Default)]
-struct Count {
-    period: i64,
-    /// The fleet's use, as far as this node has heard.
-    used: u64,
-    /// What this node has spent without Redis.
-    unreported: u64,
-}
-
-impl Count {
-    fn advance(&mut self, period: i64) -> &mut Self {
-        if period > self.period {
-            *self = Self { period, ..Self::default() };
-        }
-        self
-    }
-
-    fn hear(&mut self, period: i64, used: u64) {
-        if self.advance(period).period == period {
-            self.used = self.used.max(used);
-        }
-    }
-}
-
-/// By name, so that a reload does not forget what was spent.
-#[derive(Default)]
-pub(super) struct Tallies(Mutex<HashMap<String, Arc<Mutex<Count>>>>);
-
-impl Tallies {
-    pub fn hear(&self, name: &str, period: i64, used: u64) {
-        self.0.lock().get(name).inspect(|count| count.lock().hear(period, used));
-    }
-}
-
 /// The use of one quota. Periods count from the Unix epoch, so a day starts at midnight UTC.
 pub struct Tally {
     name: String,
@@ -100,7 +66,7 @@ impl Tally {
     pub fn new(store: &Store, name: &str, per: Duration) -> Self {
         let per = time::millis(per);
         let name = format!("{name}:{per}");
-        let count = store.tallies.0.lock().entry(name.clone()).or_default().clone();
+        let count = store.tallies.named(&name);
         Self { name, per, count }
     }
 

@@ -1,30 +1,14 @@
 //! Small named tables, such as pins and warm jobs, in Redis or in this node's memory.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
 
+use super::memory::Fields;
 use super::redis::Patience::Patient;
 use super::script::{self, Arguments, Id, Reply, args};
 use super::{Redis, Store, StoreError};
 use crate::model::time::{self, Millis};
-
-pub type Fields = BTreeMap<String, String>;
-
-/// Each table with the moment that it expires.
-#[derive(Default)]
-pub(super) struct Memory(Mutex<HashMap<String, (Fields, Millis)>>);
-
-impl Memory {
-    fn edit<T>(&self, table: &str, change: impl FnOnce(&mut Fields, &mut Millis) -> T) -> T {
-        let (mut tables, now) = (self.0.lock(), time::now());
-        tables.retain(|_, (fields, expiry)| *expiry > now && !fields.is_empty());
-        let (fields, expiry) = tables.entry(table.into()).or_insert((Fields::new(), Millis::MAX));
-        change(fields, expiry)
-    }
-}
 
 /// A command's name, the index of its key from 1, and its other arguments.
 pub(super) type Command = (&'static str, usize, Arguments);
@@ -51,7 +35,7 @@ impl Store {
     fn table(&self, table: &str) -> Result<Option<(&Redis, [Bytes; 1])>, StoreError> {
         match self.configured() {
             Some(redis) if !redis.is_online() => Err(StoreError::Offline),
-            redis => Ok(redis.map(|redis| (redis, [redis.key(table, "table")]))),
+            redis => Ok(redis.map(|redis| (&**redis, [redis.key(table, "table")]))),
         }
     }
 
@@ -83,7 +67,7 @@ impl Store {
             return {
                 self.memory.edit(table, |fields, expiry| {
                     fields.insert(field.into(), value);
-                    *expiry = time::now() + time::millis(keep);
+                    *expiry = Some(Instant::now() + keep);
                 });
                 Ok(())
             };

@@ -6,33 +6,20 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use fred::prelude::PubsubInterface;
 
+use super::address;
+use super::error::StoreError;
 use super::pipe::{Lane, Pipe};
 use super::script::{Arguments, Reply, Script};
-use super::session;
-use super::signals::Signals;
+use super::signals::{Acknowledgement, Mailbox, Signal, Signals};
+use super::tallies::Tallies;
 use crate::config::{self, ConfigError};
+use crate::model::packed;
 use crate::telemetry::Metrics;
 
 /// For calls that no request waits on.
 const PATIENT_TIMEOUT: Duration = Duration::from_secs(1);
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum StoreError {
-    #[error("Redis is not connected")]
-    Offline,
-    #[error("Redis did not answer: {0}")]
-    Silent(String),
-    #[error("Redis refused the command: {0}")]
-    Refused(String),
-    #[error("Redis sent a reply that makes no sense")]
-    Garbled,
-    #[error(
-        "Redis holds schema {found}, and this release knows only up to {}; upgrade this node",
-        super::SCHEMA
-    )]
-    NewerSchema { found: i64 },
-}
 
 #[derive(Clone, Copy)]
 pub(super) enum Patience {
@@ -68,7 +55,7 @@ impl Redis {
         node: u64,
         metrics: &Metrics,
     ) -> Result<Self, ConfigError> {
-        let server = session::server_config(settings)?;
+        let server = address::server_config(settings)?;
         let [log, nodes, schema] =
             ["log", "nodes", "schema"].map(|name| key(settings, "fleet", name));
         Ok(Self {
@@ -126,5 +113,43 @@ impl Redis {
         };
         let slot = if self.is_cluster() { fred::util::redis_keyslot(&keys[0]) } else { 0 };
         self.pipe.call(Lane { script, timeout, slot, keys: keys.len() }, keys, arguments)
+    }
+
+    pub fn mailbox(&self, address: u64) -> Mailbox {
+        self.signals.mailbox(address)
+    }
+
+    /// Returns when the log has grown, or the follower has another reason to look at it.
+    pub async fn log_changed(&self) {
+        self.signals.log_grew.notified().await;
+    }
+
+    pub fn nudge_follower(&self) {
+        self.signals.nudge_follower();
+    }
+
+    /// Returns once an attempt to connect has failed, with its cause.
+    pub async fn first_failure(&self) -> String {
+        let mut failure = self.signals.failure.subscribe();
+        let cause = failure.wait_for(Option::is_some).await.map(|cause| cause.clone());
+        cause.ok().flatten().unwrap_or_default()
+    }
+
+    /// Tells `sender` that this node has applied its records.
+    pub fn acknowledge(&self, sender: u64, links: Vec<u64>, purge_rules: u64) {
+        let applied =
+            Signal::Applied { by: Acknowledgement { node: self.signals.node, purge_rules }, links };
+        if sender == self.signals.node {
+            self.signals.deliver(applied, &Tallies::default());
+        } else {
+            self.signal(Some(sender), &applied);
+        }
+    }
+
+    /// Sends to one node or to all, without waiting.
+    pub(super) fn signal(&self, node: Option<u64>, signal: &Signal) {
+        let Some(client) = self.pipe.client.load_full() else { return };
+        let (channel, message) = (self.signals.channel(node), Bytes::from(packed(signal)));
+        tokio::spawn(async move { client.publish::<(), _, _>(channel, message).await });
     }
 }

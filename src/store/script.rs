@@ -71,9 +71,9 @@ impl Arguments {
     }
 
     fn push(&mut self, bytes: &[u8]) {
-        // A MessagePack string with a 32-bit length.
-        self.packed.push(0xdb);
-        self.packed.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
+        // As a MessagePack string, since Redis's Lua does not know the binary type.
+        rmp::encode::write_str_len(&mut self.packed, bytes.len() as u32)
+            .expect("a Vec accepts any bytes");
         self.packed.extend_from_slice(bytes);
         self.count += 1;
     }

@@ -10,17 +10,15 @@ use std::time::Duration;
 use fred::error::Error;
 use fred::prelude::{Client, ClientLike, EventInterface, PubsubInterface};
 use fred::types::config::{
-    ClusterDiscoveryPolicy, Config, ConnectionConfig, PerformanceConfig, ReconnectPolicy,
-    ServerConfig, TcpConfig,
+    Config, ConnectionConfig, PerformanceConfig, ReconnectPolicy, ServerConfig, TcpConfig,
 };
 use tokio::sync::broadcast::error::RecvError;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Redis;
-use super::rates::Tallies;
 use super::signals::Signal;
-use crate::config::{self, ConfigError};
+use super::tallies::Tallies;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -28,25 +26,6 @@ const WATCHDOG_TICK: Duration = Duration::from_millis(500);
 /// Counted in ticks and not in time, so that a pause of this process is not blamed on Redis.
 const BAD_TICKS_TO_REBUILD: u32 = 4;
 const SIGNAL_BACKLOG: usize = 4096;
-
-pub fn server_config(settings: &config::Redis) -> Result<Config, ConfigError> {
-    let url = settings.url.expose();
-    let invalid = |problem: &str| {
-        let fix =
-            "write redis://HOST:PORT, or use rediss://, redis-sentinel:// or redis-cluster://";
-        ConfigError::at("redis.url", format!("{}; {fix}", problem.trim_end_matches('.')))
-    };
-    if !url.contains("://") || !(url.starts_with("redis") || url.starts_with("valkey")) {
-        return Err(invalid("is not a Redis URL"));
-    }
-    let mut server = Config::from_url(url).map_err(|error| invalid(error.details()))?;
-    if server.uses_tls() {
-        server.tls = Some(config::client_tls("redis.ca_file", settings.ca_file.as_deref())?.into());
-    }
-    // Fails unless it is a Cluster, whose other nodes can then stand in for a dead first one.
-    let _ = server.server.set_cluster_discovery_policy(ClusterDiscoveryPolicy::UseCache);
-    Ok(server)
-}
 
 struct Connection {
     client: Client,

@@ -55,6 +55,7 @@ const CATALOGUE: &[(&str, &str)] = &[
     ("levee_connections", "Open client connections."),
     ("levee_connections_closed_total", "Client connections that a limit closed."),
     ("levee_reloads_total", "Reloads of the configuration, by result."),
+    ("levee_log_dropped_total", "Lines of the node's own log dropped because the output was too slow."),
     ("levee_access_log_dropped_total", "Access log lines dropped because the output was too slow."),
     ("levee_tasks", "Tasks alive in the runtime."),
     ("levee_process_cpu_seconds", "Processor time used so far."),

@@ -13,7 +13,7 @@ use crate::model::{Error, Outcome, Reason};
 /// Timing an L1 hit would be a noticeable part of its cost, so one in this many is timed.
 const L1_SAMPLE: u64 = 64;
 
-const REFUSALS: [Error; 9] = [
+const REFUSALS: [Error; 10] = [
     Error::ClientLimit { retry_after: 0 },
     Error::ConcurrencyLimit,
     Error::RateLimit,
@@ -23,6 +23,7 @@ const REFUSALS: [Error; 9] = [
     Error::OriginPaused { retry_after: 0 },
     Error::BackingOff { retry_after: 0 },
     Error::WaitTimeout,
+    Error::OutOfDescriptors,
 ];
 
 pub struct RouteStats {

@@ -120,19 +120,24 @@ async fn only_an_idempotent_request_is_retried_after_a_reset() {
 }
 
 #[tokio::test]
-async fn retry_after_pauses_the_origin_but_one_callers_429_does_not() {
+async fn retry_after_backs_one_url_off_and_pauses_the_origin_only_if_several_say_it() {
     for status in [429, 503] {
-        let origin = Origin::start(move |seen| match seen.target.as_str() {
-            "/limited" => Reply::status(status, "slow down").header("retry-after", "50"),
-            _ => Reply::fresh(""),
+        let origin = Origin::start(move |seen| match seen.target.starts_with("/limited") {
+            true => Reply::status(status, "slow down").header("retry-after", "50"),
+            false => Reply::fresh(""),
         })
         .await;
         let levee = Setup::new(&origin).start().await;
-        if status == 429 {
-            assert_eq!(levee.get("/limited").header("authorization", "alice").await.status, 429);
-            assert_eq!(levee.get("/other").await.status, 200);
-        }
+        assert_eq!(levee.get("/limited").header("authorization", "alice").await.status, status);
+        assert_eq!(levee.get("/other").await.status, 200);
         assert_eq!(levee.get("/limited").await.text(), "slow down");
+        let (count, again) = (origin.count(), levee.get("/limited").await);
+        assert_eq!((again.status, origin.count()), (503, count));
+        assert!((1..=50).contains(&again.header("retry-after").parse().unwrap()));
+        assert_eq!(levee.get("/another").await.status, 200);
+        for url in ["/limited/1", "/limited/2", "/limited/3"] {
+            assert_eq!(levee.get(url).await.text(), "slow down");
+        }
         let (count, paused) = (origin.count(), levee.get("/next").await);
         assert_eq!(
             (paused.status, paused.json()["code"].as_str(), origin.count()),

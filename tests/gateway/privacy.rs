@@ -10,20 +10,14 @@ fn who(seen: &Seen) -> String {
 
 #[tokio::test]
 async fn callers_of_a_private_resource_each_get_their_own_body_side_by_side() {
-    let (first, rest) = (Gate::closed(), Gate::closed());
-    let gates = [first.clone(), rest.clone()];
-    let origin = Origin::start(move |seen| {
-        Reply::with("private, max-age=60", who(seen)).after(&gates[usize::from(seen.number > 1)])
-    })
-    .await;
+    let (origin, gate) =
+        Origin::gated(|seen, gate| Reply::with("private, max-age=60", who(seen)).after(gate)).await;
     let levee = Setup::new(&origin).start().await;
     let callers: Vec<_> =
         (0..30).map(|n| levee.get("/me").header("cookie", &format!("id={n}")).start()).collect();
-    levee.has_waiters(29).await;
-    first.open();
-    // All 29 are at the origin together, so the wait is two fetches long.
+    // All 30 are at the origin together, so none has waited for another.
     origin.reached(30).await;
-    rest.open();
+    gate.open();
     for (n, got) in join_all(callers).await.into_iter().enumerate() {
         assert_eq!(got.unwrap().text(), format!("id={n}"));
     }
@@ -80,13 +74,13 @@ async fn a_stated_lifetime_is_not_enough_for_credentials_but_public_is() {
 }
 
 #[tokio::test]
-async fn a_waiter_with_credentials_does_not_take_an_anonymous_result() {
+async fn a_request_with_credentials_does_not_take_an_anonymous_result() {
     let (origin, gate) = Origin::gated(|seen, gate| Reply::fresh(who(seen)).after(gate)).await;
     let levee = Setup::new(&origin).start().await;
     let anonymous = levee.get("/a").start();
     origin.reached(1).await;
     let alice = levee.get("/a").header("authorization", "alice").start();
-    levee.has_waiters(1).await;
+    origin.reached(2).await;
     gate.open();
     assert_eq!((anonymous.await.unwrap().text(), alice.await.unwrap().text()), ("", "alice"));
 }
@@ -205,7 +199,8 @@ async fn the_route_the_key_and_the_origin_agree_on_the_path() {
     assert_eq!((got.text(), got.cache().as_str()), ("/admin", "fwd=bypass; detail=cache-off"));
     assert_eq!(levee.get("/public/..\\admin").await.text(), "/public/..%5Cadmin");
     assert_eq!(levee.get("/public/../other").await.status, 404);
-    levee.get("/public/%61").await;
+    assert_eq!(levee.get("/public/%61").await.text(), "/public/%61");
+    assert_eq!(levee.get("/public/a").await.text(), "/public/a");
     assert!(levee.get("/public/./a").await.is_hit());
 }
 

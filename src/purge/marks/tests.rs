@@ -2,7 +2,14 @@ use super::*;
 use proptest::prelude::*;
 
 fn subject<'a>(site: &'a str, url: &'a str, tags: &'a [Bytes]) -> Subject<'a> {
-    Subject { route: mark::route("api"), key: KeyParts { site, url, caller: &[] }, tags }
+    let key = KeyParts { site, url, caller: &[] };
+    Subject {
+        route: mark::route("api"),
+        origin: mark::origin("api"),
+        url: mark::url(url),
+        key,
+        tags,
+    }
 }
 
 fn hard(target: Target) -> [Event; 1] {
@@ -36,12 +43,20 @@ fn each_target_covers_what_it_names_and_no_more() {
     let entry = subject("a.example https", "/x", &tags);
     let site = Some("a.example");
     let covering = [Target::url(None, "/x"), Target::url(site, "/x"), Target::prefix(site, "/")];
-    for target in covering.into_iter().chain([Target::tag(b"t"), Target::route("api")]) {
+    for target in covering.into_iter().chain([
+        Target::tag(b"t"),
+        Target::group("api", site, b"t"),
+        Target::route("api"),
+    ]) {
         assert!(covers(target, &entry), "{target:?}");
     }
     let others =
         [Target::url(None, "/x?"), Target::url(Some("b.example"), "/x"), Target::tag(b"T")];
-    for target in others.into_iter().chain([Target::tag(b"/x"), Target::route("t")]) {
+    for target in others.into_iter().chain([
+        Target::tag(b"/x"),
+        Target::group("other", None, b"t"),
+        Target::route("t"),
+    ]) {
         assert!(!covers(target, &entry), "{target:?}");
     }
 }

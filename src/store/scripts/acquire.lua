@@ -1,7 +1,7 @@
 -- Gives the entry unless the caller has seen it; otherwise takes the lease, or says who has it.
 -- A lease time of 0 only looks.
 local generation_key, entry_key, lease_key = KEYS[1], KEYS[2], KEYS[3]
-local vary, variant, seen, token, steal, claim, lease_ms, new_generation = unpack(ARGV)
+local vary, variant, seen, token, steal, claim, lease_ms, new_generation, max_size = unpack(ARGV)
 
 -- A hard purge deletes the generation. A soft one changes its second half.
 local generation = heal('GET', generation_key)
@@ -12,8 +12,12 @@ if generation then
   local stored_vary, meta = stored[1], stored[2]
   if stored_vary and stored_vary ~= vary and vary ~= '*' then return { 1, stored_vary } end
   if meta and meta:sub(1, 8) == generation:sub(1, 8) and meta:sub(17, 24) ~= seen then
-    local envelope, stored_at = redis.call('HGET', entry_key, 'e' .. variant), tonumber(meta:sub(25))
-    if envelope and stored_at and #meta > 24 then
+    -- An entry's meta is its generation (16 bytes), id (8), body's size (4) and time of arrival.
+    local stored_at = tonumber(meta:sub(29))
+    local size = stored_at and struct.unpack('>I4', meta, 25)
+    if size and size > tonumber(max_size) then return { 6, meta:sub(17, 24), size } end
+    local envelope = stored_at and redis.call('HGET', entry_key, 'e' .. variant)
+    if envelope then
       local softly_purged = meta:sub(9, 16) == generation:sub(9, 16) and 0 or 1
       return { 2, meta:sub(17, 24), now_ms() - stored_at, softly_purged, envelope }
     end

@@ -1,6 +1,6 @@
 -- Stores an entry, releases the lease and wakes its waiters. A late holder changes nothing.
 local generation_key, entry_key, lease_key = KEYS[1], KEYS[2], KEYS[3]
-local token, channel, wake, generation, vary, variant, keep_ms, held_ms, max_variants, envelope =
+local token, channel, wake, generation, vary, variant, keep_ms, held_ms, max_variants, size, envelope =
   unpack(ARGV)
 
 local holder, flag = lease_at(lease_key)
@@ -9,7 +9,7 @@ if holder ~= token then return {} end
 local function store()
   local stored_vary = heal('HGET', entry_key, 'vary')
   if stored_vary and stored_vary ~= vary then redis.call('DEL', entry_key) end
-  local meta = generation .. token .. digits(now_ms() - held_ms)
+  local meta = generation .. token .. size .. digits(now_ms() - held_ms)
   redis.call('HSET', entry_key, 'vary', vary, 'm' .. variant, meta, 'e' .. variant, envelope)
   if vary == '' or redis.call('PTTL', entry_key) < tonumber(keep_ms) then
     redis.call('PEXPIRE', entry_key, keep_ms)

@@ -1,0 +1,7 @@
+//! The client's side of a miss: sharing one fetch, a *flight*, among the requests that want it.
+
+mod coalescer;
+pub mod markers;
+mod waiter;
+
+pub use waiter::Flights;

@@ -1,0 +1,484 @@
+//! A request's wait for its response: joining flights until one ends with something it may have.
+//!
+//! The gateway owns a flight's task. Every client, the first too, only waits for it, so none can
+//! cancel it or slow it down. Each waiter judges the result for itself.
+
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use metrics::Gauge;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::coalescer::{Coalescer, Flight, FlightGuard, Joined};
+use super::markers::{Marker, MarkerKind};
+use crate::cache::fetch::{
+    Fetch, FetchResult, Fetcher, Growing, NotStored, Progress, Sharing, Source,
+};
+use crate::cache::l1::{Entry, Lookup, usability_if_valid};
+use crate::cache::request::{CacheRequest, Purpose};
+use crate::cache::respond::{self, Answer, Failure, Served};
+use crate::model::time::Millis;
+use crate::model::{Error, Outcome, Reason, Tier};
+use crate::policy::freshness::Usability;
+use crate::policy::{directives, forwarding, range};
+use crate::purge::Purged;
+
+/// A request that has been passed over by this many flights fetches for itself.
+const MAX_FLIGHTS: usize = 6;
+/// How many waiters give up on an unknown key at the first `collapse_timeout`.
+const FIRST_TO_LEAVE: u32 = 8;
+
+type Guard = FlightGuard<u128, Arc<Progress>, FetchResult>;
+
+pub struct Flights {
+    fetcher: Arc<Fetcher>,
+    running: Coalescer<u128, Arc<Progress>, FetchResult>,
+    refreshes: Arc<Semaphore>,
+}
+
+/// One request that is waiting.
+struct Waiter<'a> {
+    request: &'a Arc<CacheRequest>,
+    lookup: &'a mut Lookup,
+    /// When it came, in time and in purges.
+    came: Millis,
+    tick: u64,
+    /// Whether the fetch that it is looking at is its own.
+    is_leader: bool,
+    /// Cleared once another's fetch is known to be of no use to it.
+    may_share: bool,
+}
+
+/// Counts toward `levee_waiters` until it is dropped.
+struct Counted<'a>(&'a Gauge);
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.decrement(1);
+    }
+}
+
+impl Flights {
+    pub fn new(fetcher: Arc<Fetcher>, max_refreshes: usize) -> Arc<Self> {
+        let refreshes = Arc::new(Semaphore::new(max_refreshes));
+        Arc::new(Self { fetcher, running: Coalescer::new(), refreshes })
+    }
+
+    pub fn count(&self) -> usize {
+        self.running.len()
+    }
+
+    /// The earliest tick that a running fetch will date its result with.
+    pub fn oldest_tick(&self) -> Option<u64> {
+        self.running.min_of(|progress| progress.began.load(Relaxed))
+    }
+
+    /// Gets `request` its response. `lookup` ends with the best copy that was seen on the way.
+    pub async fn wait(
+        self: &Arc<Self>,
+        request: &Arc<CacheRequest>,
+        lookup: &mut Lookup,
+    ) -> Result<Served, Failure> {
+        let (came, tick) = (self.fetcher.clock.now(), self.fetcher.fleet.marks.tick());
+        let waiter = &mut Waiter { request, lookup, came, tick, is_leader: false, may_share: true };
+        // The copy in L1 may be good as it is, and have lacked only a coding.
+        if let Some(entry) = waiter.lookup.prior.clone()
+            && let Some(served) = self.take_entry(waiter, &entry, &Source::L1)
+        {
+            return Ok(served);
+        }
+        if directives::has(&request.headers, "only-if-cached") {
+            let entry = Box::pin(self.fetcher.l2.peek(request, waiter.lookup)).await.entry;
+            let served = entry.and_then(|entry| self.take_entry(waiter, &entry, &Source::L2));
+            return served.ok_or(Error::NotCached.into());
+        }
+        if forwarding::forbids_storing(&request.headers) {
+            return Box::pin(self.pass(request, waiter.lookup, Reason::Request)).await;
+        }
+        for round in 0..=MAX_FLIGHTS {
+            waiter.may_share &= round < MAX_FLIGHTS;
+            let (flight, own);
+            let result = match self.choose_sharing(waiter)? {
+                Sharing::Flight => {
+                    let Some(ended) = self.join(waiter).await else { continue };
+                    flight = ended;
+                    flight.result_so_far().ok_or(Error::OriginBroke)?
+                }
+                sharing => {
+                    waiter.is_leader = true;
+                    own = self
+                        .run_alone(self.fetcher.plan(request.clone(), waiter.lookup, sharing))
+                        .await?;
+                    &own
+                }
+            };
+            if let Break(answer) = self.receive(waiter, result).await {
+                return answer;
+            }
+        }
+        Err(Error::OriginBroke.into())
+    }
+
+    /// Has the origin answer `request` as it was asked, and stores nothing.
+    pub async fn pass(
+        &self,
+        request: &Arc<CacheRequest>,
+        lookup: &Lookup,
+        reason: Reason,
+    ) -> Result<Served, Failure> {
+        let fetch = self.fetcher.plan(request.clone(), lookup, Sharing::Never(reason));
+        self.run_alone(fetch).await?.take_own().unwrap_or(Err(Error::OriginBroke.into()))
+    }
+
+    fn choose_sharing(
+        &self,
+        Waiter { request, lookup, may_share, .. }: &Waiter,
+    ) -> Result<Sharing, Error> {
+        if !may_share {
+            return Ok(Sharing::Local);
+        }
+        // Such a request's response is likely to be its own, and so is its failure.
+        let is_personal =
+            request.caller.has_credentials() && !self.fetcher.is_known(request, lookup);
+        let now = self.fetcher.clock.now();
+        Ok(match self.marker(request, lookup, now) {
+            Some(Marker { kind: MarkerKind::HitForMiss { .. }, .. }) => Sharing::Local,
+            _ if is_personal => Sharing::Unannounced,
+            Some(backoff) => return Err(backoff.refusal(now)),
+            // What must be confirmed for each request cannot come from another's fetch.
+            None if lookup.prior.as_ref().is_some_and(|prior| prior.was_never_fresh()) => {
+                Sharing::Local
+            }
+            None if request.must_stay_head() => Sharing::Unannounced,
+            None => Sharing::Flight,
+        })
+    }
+
+    fn marker(&self, request: &CacheRequest, lookup: &Lookup, now: Millis) -> Option<Marker> {
+        self.fetcher.markers.active(request, lookup.place(request), &self.fetcher.fleet.marks, now)
+    }
+
+    /// Waits for the key's flight, and starts it if there is none. Nothing if the wait is given up.
+    async fn join(
+        self: &Arc<Self>,
+        waiter: &mut Waiter<'_>,
+    ) -> Option<Arc<Flight<Arc<Progress>, FetchResult>>> {
+        let request = waiter.request;
+        let joined = self.get_or_start(request, waiter.lookup, true);
+        waiter.is_leader = matches!(joined, Joined::Started(_));
+        let flight = match joined {
+            Joined::Started(guard) => {
+                let flight = guard.flight().clone();
+                self.spawn(guard, request.clone(), waiter.lookup, None);
+                flight.result().await;
+                return Some(flight);
+            }
+            Joined::Running(flight) => flight,
+        };
+        let earlier = flight.state.waiters.fetch_add(1, Relaxed);
+        request.route.stats.waiters.increment(1);
+        let _counted = Counted(&request.route.stats.waiters);
+        if !request.is_for_client() || self.fetcher.is_known(request, waiter.lookup) {
+            flight.result().await;
+        } else {
+            let patience = patience(request.route.settings.collapse_timeout, earlier);
+            waiter.may_share =
+                Box::pin(tokio::time::timeout(patience, flight.result())).await.is_ok();
+        }
+        waiter.may_share.then_some(flight)
+    }
+
+    /// Decides what a fetch's result is worth to `waiter`. It continues if it must look further.
+    async fn receive(
+        self: &Arc<Self>,
+        waiter: &mut Waiter<'_>,
+        result: &FetchResult,
+    ) -> ControlFlow<Result<Served, Failure>> {
+        let request = waiter.request;
+        if waiter.is_leader
+            && let Some(own) = result.take_own()
+        {
+            return Break(own);
+        }
+        let served = match result {
+            FetchResult::Stored { entry, source, growing: None } => {
+                self.take_entry(waiter, entry, source)
+            }
+            FetchResult::Stored { entry, source, growing: Some(body) } => {
+                return Box::pin(self.follow(waiter, entry, source, body)).await;
+            }
+            FetchResult::Private { marker, .. } => {
+                waiter.may_share &= !marker.is_some_and(|marker| marker.concerns(request));
+                None
+            }
+            FetchResult::Failed { error, concerns, page, .. } => {
+                if waiter.is_leader || concerns.is_some_and(|needs| request.caller.needs >= needs) {
+                    return Break(Err(shared_failure(waiter, *error, page.as_ref())));
+                }
+                None
+            }
+            FetchResult::Varies(vary) => {
+                waiter.lookup.regroup(vary.clone(), request);
+                None
+            }
+        };
+        served.map_or(Continue(()), |served| Break(Ok(served)))
+    }
+
+    /// Serves a whole entry if it will do, and otherwise notes what it shows.
+    fn take_entry(
+        self: &Arc<Self>,
+        waiter: &mut Waiter,
+        entry: &Arc<Entry>,
+        source: &Source,
+    ) -> Option<Served> {
+        let (request, why, now) = (waiter.request, waiter.lookup.why, self.fetcher.clock.now());
+        if waiter.is_leader
+            && let Source::Origin { outcome, withheld, .. } = source
+        {
+            return Some(Served::Entry {
+                entry: entry.clone(),
+                outcome: outcome.clone(),
+                withheld: withheld.clone(),
+            });
+        }
+        let usability = self.usability(waiter, entry, source)?;
+        waiter.lookup.consider(entry.clone(), usability);
+        let will_do = match request.purpose {
+            Purpose::Client => {
+                self.serve_or_refresh(request, waiter.lookup, usability, now).is_some()
+            }
+            _ if usability != Usability::Fresh => false,
+            Purpose::Refresh | Purpose::Warm { refresh: false } => true,
+            Purpose::Warm { refresh: true } => {
+                !matches!(source, Source::L1) && entry.arrived() >= waiter.came
+            }
+            Purpose::Pin { every } => entry.is_current_for_pin(every, now),
+        };
+        let outcome = match source {
+            _ if !will_do => return None,
+            Source::L1 => Outcome::Hit { tier: Tier::L1, ttl: entry.ttl(now) },
+            Source::L2 => Outcome::Hit { tier: Tier::L2, ttl: entry.ttl(now) },
+            Source::OtherNode | Source::Origin { .. } => {
+                entry.hit_rate.count_miss(true);
+                Outcome::Collapsed(why)
+            }
+        };
+        Some(Served::entry(entry.clone(), outcome))
+    }
+
+    /// Nothing if `entry` is the response to another kind of request.
+    fn usability(&self, waiter: &mut Waiter, entry: &Entry, source: &Source) -> Option<Usability> {
+        let (request, l1, now) = (waiter.request, &self.fetcher.l1, self.fetcher.clock.now());
+        if !waiter.lookup.accepts(entry, request) {
+            return None;
+        }
+        Some(match *source {
+            // A fetch that began after the request did is as new as the request can ask for. This
+            // is what ends the wait when a key is purged without pause.
+            Source::Origin { tick, sent, .. }
+                if tick >= waiter.tick && sent >= waiter.came && !l1.is_valid(entry, now) =>
+            {
+                usability_if_valid(entry, request, sent, now)
+            }
+            Source::Origin { sent, .. } => l1.usability(entry, request, waiter.came.max(sent), now),
+            _ => l1.usability(entry, request, now, now),
+        })
+    }
+
+    /// Reads a body that is still arriving, or waits for its end if it is needed whole. `head` has
+    /// no body, so it must never become the waiter's `prior`.
+    async fn follow(
+        self: &Arc<Self>,
+        waiter: &mut Waiter<'_>,
+        head: &Arc<Entry>,
+        source: &Source,
+        body: &Growing,
+    ) -> ControlFlow<Result<Served, Failure>> {
+        let (request, why) = (waiter.request, waiter.lookup.why);
+        if !waiter.is_leader
+            && self.usability(waiter, head, source).is_none_or(|it| it > Usability::Stale)
+        {
+            waiter.lookup.seen = Some(head.id);
+            return Continue(());
+        }
+        let is_as_wanted = match waiter.is_leader {
+            true => !body.is_whole_for_a_range,
+            false => {
+                range::of_bytes(&request.headers).is_none()
+                    && respond::takes_as_stored(head, request)
+            }
+        };
+        if request.is_for_client() && is_as_wanted {
+            let (outcome, withheld) = match source {
+                Source::Origin { outcome, withheld, .. } if waiter.is_leader => {
+                    (outcome.clone(), &withheld[..])
+                }
+                _ => (Outcome::Collapsed(why), &[][..]),
+            };
+            let stream = body.stream(head, request, &self.fetcher.upstream);
+            let answer = respond::from_head(
+                head,
+                request,
+                outcome,
+                (stream, body.size),
+                self.fetcher.clock.now(),
+            );
+            return Break(Ok(Served::Answer(answer.with_headers(withheld.iter().cloned()))));
+        }
+        match body.end().await {
+            Ok(entry) => self
+                .take_entry(waiter, &entry, source)
+                .map_or(Continue(()), |served| Break(Ok(served))),
+            Err(NotStored::Failed(error)) => Break(Err(error.into())),
+            Err(NotStored::Because(reason)) if !request.is_for_client() => {
+                Break(Ok(Served::Answer(Answer::unstored(head.envelope.status, why, reason))))
+            }
+            Err(NotStored::Because(_)) => {
+                waiter.may_share = false;
+                Continue(())
+            }
+        }
+    }
+
+    /// The entry that a client gets without waiting, if any. Starts its refresh if one is due.
+    pub fn serve_or_refresh<'l>(
+        self: &Arc<Self>,
+        request: &CacheRequest,
+        lookup: &'l Lookup,
+        usability: Usability,
+        now: Millis,
+    ) -> Option<&'l Arc<Entry>> {
+        let entry = lookup.prior.as_ref()?;
+        if usability > Usability::Stale {
+            return None;
+        }
+        let is_hot = self.fetcher.l1.count_hit(entry, now);
+        if usability == Usability::Fresh && !(is_hot && entry.is_near_expiry(now)) {
+            return Some(entry);
+        }
+        let marker = self.marker(request, lookup, now).map(|marker| marker.kind);
+        // With no refresh to come, stale would be served for the whole of its window.
+        if forwarding::forbids_storing(&request.headers)
+            || request.must_stay_head()
+            || matches!(marker, Some(MarkerKind::HitForMiss { .. }))
+        {
+            return (usability == Usability::Fresh).then_some(entry);
+        }
+        if marker.is_none() && entry.claim_refresh(now) {
+            self.start_refresh(request, lookup, usability);
+        }
+        Some(entry)
+    }
+
+    /// Does nothing if one is running for the key, or if too many are.
+    fn start_refresh(
+        self: &Arc<Self>,
+        request: &CacheRequest,
+        lookup: &Lookup,
+        usability: Usability,
+    ) {
+        let stats = &request.route.stats;
+        let Ok(permit) = self.refreshes.clone().try_acquire_owned() else {
+            return stats.skipped_refreshes.increment(1);
+        };
+        if let Joined::Started(guard) = self.get_or_start(request, lookup, true) {
+            let is_early = usability == Usability::Fresh;
+            if is_early { &stats.early_refreshes } else { &stats.stale_refreshes }.increment(1);
+            self.spawn(guard, Arc::new(request.to_refresh()), lookup, Some(permit));
+        }
+    }
+
+    fn get_or_start(
+        &self,
+        request: &CacheRequest,
+        lookup: &Lookup,
+        may_join: bool,
+    ) -> Joined<u128, Arc<Progress>, FetchResult> {
+        let marks = &self.fetcher.fleet.marks;
+        let is_of_use = |flight: &Flight<Arc<Progress>, FetchResult>| {
+            let began = flight.state.began.load(Relaxed);
+            let is_overtaken = began != marks.tick()
+                && marks.since(began, &request.subject(&lookup.likely_tags(request))) != Purged::No;
+            let was_declined = matches!(
+                flight.result_so_far(),
+                Some(FetchResult::Stored { entry, .. }) if lookup.seen == Some(entry.id)
+            );
+            may_join && !is_overtaken && !was_declined
+        };
+        let name = request.address(lookup.place(request)).name();
+        self.running.get_or_start(name, is_of_use, || Progress::new(marks.tick()))
+    }
+
+    fn spawn(
+        self: &Arc<Self>,
+        mut guard: Guard,
+        request: Arc<CacheRequest>,
+        lookup: &Lookup,
+        permit: Option<OwnedSemaphorePermit>,
+    ) {
+        let mut fetch = self.fetcher.plan(request, lookup, Sharing::Flight);
+        fetch.progress = Some(guard.flight().state.clone());
+        let flights = self.clone();
+        self.fetcher.upstream.tasks.spawn(async move {
+            let (result, remainder) = flights.fetcher.run(&mut fetch).await;
+            match result {
+                // Later requests may still read it from its start.
+                FetchResult::Stored { growing: Some(_), .. } => {}
+                FetchResult::Private { is_part_of_storable: true, .. } => {
+                    flights.fetch_whole(&fetch)
+                }
+                _ => guard.unlist(),
+            }
+            guard.publish(result);
+            flights.fetcher.finish(&fetch, remainder, move || drop(guard)).await;
+            drop(permit);
+        });
+    }
+
+    /// A seek was passed on, and its file can be stored. So a new flight takes over for all of it.
+    fn fetch_whole(self: &Arc<Self>, seek: &Fetch) {
+        if let Joined::Started(guard) = self.get_or_start(&seek.request, &seek.lookup, false) {
+            self.spawn(guard, Arc::new(seek.request.to_refresh()), &seek.lookup, None);
+        }
+    }
+
+    /// Runs a fetch in the request's own task, so that it ends if the client leaves.
+    async fn run_alone(&self, mut fetch: Fetch) -> Result<FetchResult, Error> {
+        let outlasts_wait = fetch.request.route.settings.wait_timeout.is_some();
+        let fetcher = self.fetcher.clone();
+        let run = async move {
+            let (result, remainder) = fetcher.run(&mut fetch).await;
+            if remainder.is_work() {
+                let tasks = fetcher.upstream.tasks.clone();
+                tasks
+                    .spawn(Box::pin(async move { fetcher.finish(&fetch, remainder, || ()).await }));
+            }
+            result
+        };
+        match outlasts_wait {
+            // The wait may be given up, and the breaker must still learn how the call ended.
+            true => self.fetcher.upstream.tasks.spawn(run).await.map_err(|_| Error::OriginBroke),
+            false => Ok(run.await),
+        }
+    }
+}
+
+/// How long a waiter with `earlier` others before it waits on an unknown key. The fetch may be a
+/// long poll that nobody can share, or a slow origin that must not get everyone at once. So a few
+/// leave at the first `timeout`, and four times as many at each further one.
+fn patience(timeout: Duration, earlier: u32) -> Duration {
+    timeout * (1 + (3 * (earlier / FIRST_TO_LEAVE) + 1).ilog(4))
+}
+
+/// Another's failure, with the origin's own page if this request would have got the same.
+fn shared_failure(waiter: &Waiter, error: Error, page: Option<&Arc<Entry>>) -> Failure {
+    let request = waiter.request;
+    let page = page.filter(|page| {
+        page.envelope.terms.audience >= request.caller.needs && page.answers(&request.headers)
+    });
+    let outcome = Outcome::Failed { why: Some(waiter.lookup.why), error };
+    Failure { error, response: page.map(|page| Box::new(Served::entry(page.clone(), outcome))) }
+}
