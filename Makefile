@@ -44,11 +44,12 @@ conformance:
 	cargo build --locked
 	$(OUTSIDE) python3 tests/outside/conformance.py
 
-# Three processes under random faults. DURATION is in seconds, and SEED picks the faults.
+# Three processes under random faults, and two in front of generated APIs. DURATION is in seconds,
+# and SEED picks the faults and the APIs.
 chaos:
 	.ci/install redis
 	LEVEE_CHAOS_SECONDS=$(or $(DURATION),600) LEVEE_CHAOS_SEED=$(or $(SEED),1) \
-		cargo test --locked --test gateway chaos -- --nocapture
+		cargo test --locked --test gateway -- --nocapture chaos transparency
 
 # Needs cargo-fuzz and a nightly toolchain.
 fuzz:

@@ -5,25 +5,57 @@ from pathlib import Path
 
 import cost
 import fleet
+import isolation
 import plot
 import scale
 
-PARTS = {"cost": [*cost.WORKLOADS], "fleet": [*fleet.SCENARIOS], "scale": [*scale.SCENARIOS]}
+PARTS = {
+    "cost": [*cost.WORKLOADS],
+    "fleet": [*fleet.SCENARIOS],
+    "isolation": [*isolation.SCENARIOS],
+    "scale": [*scale.SCENARIOS],
+}
 
 
 def main() -> None:
     listing = "; ".join(f"{part}: {' '.join(names)}" for part, names in PARTS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing)
-    parser.add_argument("names", nargs="*", default=["cost", "fleet"], help="parts or single benchmarks")
-    parser.add_argument("--seconds", type=int, default=5, help="each server's share of a workload's time")
-    parser.add_argument("--plot", type=Path, help="write the processor times to this SVG file")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=["cost", "fleet", "isolation"],
+        help="parts or single benchmarks",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=int,
+        default=5,
+        help="each server's share of a workload's time",
+    )
+    parser.add_argument(
+        "--plot", type=Path, help="write the processor times to this SVG file"
+    )
+    parser.add_argument(
+        "--compare",
+        type=Path,
+        nargs="+",
+        metavar="PROGRAM",
+        help="time these builds against the first",
+    )
     options = parser.parse_args()
 
     names = [name for given in options.names for name in PARTS.get(given, [given])]
-    scenarios = fleet.SCENARIOS | scale.SCENARIOS
+    scenarios = fleet.SCENARIOS | isolation.SCENARIOS | scale.SCENARIOS
     if unknown := set(names) - set(scenarios) - set(cost.WORKLOADS):
         parser.error(f"no benchmark is called {', '.join(unknown)}")
-    if workloads := [name for name in names if name in cost.WORKLOADS]:
+    workloads = [name for name in names if name in cost.WORKLOADS]
+    if options.compare:
+        return cost.compare(
+            workloads,
+            options.seconds,
+            [program.resolve() for program in options.compare],
+        )
+    if workloads:
         micros = cost.main(workloads, options.seconds)
         if options.plot:
             options.plot.write_text(plot.svg(micros))

@@ -1,7 +1,7 @@
 """An origin that takes its time and counts its calls. Usage: slow_origin.py PORT
 
 /DELAY_MS/STATUS/MAX_AGE/anything answers so. /calls gives the time of each call since it was last
-asked. /download/MIB, /chunked/MIB and any POST move large bodies.
+asked. /download/MIB, /chunked/MIB and any POST move large bodies, and /drip/MIB/SECONDS takes its time.
 """
 
 import asyncio
@@ -18,7 +18,9 @@ def head(status: str, length: int, extra: str = "") -> bytes:
     return f"HTTP/1.1 {status} X\r\ncontent-length: {length}\r\n{extra}\r\n".encode()
 
 
-async def answer(request: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def answer(
+    request: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
     method, target, _ = request.split(" ", 2)
     parts = target.split("/")[1:]
     if method == "POST":
@@ -35,8 +37,16 @@ async def answer(request: str, reader: asyncio.StreamReader, writer: asyncio.Str
         for _ in range(int(parts[1])):
             writer.write(bytes(MIB))
             await writer.drain()
+    elif parts[0] == "drip":
+        calls.append(time.time())
+        writer.write(head("200", int(parts[1]) * MIB, "cache-control: max-age=60\r\n"))
+        for _ in range(32):
+            writer.write(bytes(int(parts[1]) * MIB // 32))
+            await asyncio.sleep(int(parts[2]) / 32)
     elif parts[0] == "chunked":
-        writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncache-control: max-age=60\r\n\r\n")
+        writer.write(
+            b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncache-control: max-age=60\r\n\r\n"
+        )
         for size in [MIB] * int(parts[1]) + [0]:
             writer.write(b"%x\r\n%s\r\n" % (size, bytes(size)))
             await writer.drain()
@@ -59,7 +69,9 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 async def main() -> None:
-    server = await asyncio.start_server(serve, "127.0.0.1", int(sys.argv[1]), backlog=4096)
+    server = await asyncio.start_server(
+        serve, "127.0.0.1", int(sys.argv[1]), backlog=4096
+    )
     await server.serve_forever()
 
 

@@ -17,7 +17,7 @@ use crate::model::{Budget, Offload};
 use crate::origin::{Dial, Surroundings, Tcp};
 use crate::routes::{CurrentRoutes, Routes};
 use crate::store::Store;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Metrics, StatsByRoute};
 
 const TICK: Duration = Duration::from_millis(500);
 
@@ -30,6 +30,7 @@ pub struct Engine {
     pub pins: Pins,
     pub warm_jobs: Arc<WarmJobs>,
     pub metrics: Arc<Metrics>,
+    pub route_stats: StatsByRoute,
     guards: Arc<Guards>,
     surroundings: Surroundings,
 }
@@ -84,6 +85,7 @@ impl Engine {
             routes,
             fleet,
             store,
+            route_stats: StatsByRoute::new(metrics.clone()),
             metrics,
             guards,
             surroundings,
@@ -97,7 +99,7 @@ impl Engine {
     }
 
     pub fn build_routes(&self, config: &Config) -> Result<Arc<Routes>, ConfigError> {
-        Routes::new(config, &self.routes(), &self.surroundings).map(Arc::new)
+        Routes::new(config, &self.routes(), &self.surroundings, &self.route_stats).map(Arc::new)
     }
 
     /// Puts routes from [`Self::build_routes`] into service.
@@ -143,3 +145,6 @@ fn observer(guards: Arc<Guards>, pins_changed: Arc<Notify>) -> impl Fn(News) {
         pins_changed.notify_one();
     }
 }
+
+#[cfg(test)]
+mod tests;

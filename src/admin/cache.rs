@@ -10,8 +10,9 @@ use http::{StatusCode, Uri, header};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::input;
 use super::problem::Problem;
-use super::{Admin, Shared, input};
+use super::state::{Admin, Shared};
 use crate::fleet::Receipt;
 use crate::jobs::{self, Explanation, HotKey};
 use crate::routes::{Selection, UrlText};

@@ -50,5 +50,6 @@ pub fn render(engine: &Engine) -> String {
             set("levee_guard_false_positive_rate", &label, status.estimated_false_positive_rate);
         }
     }
+    engine.route_stats.export();
     engine.metrics.render()
 }

@@ -17,7 +17,7 @@ use super::cache::{Acknowledged, PATIENCE, respond};
 use super::input::{self, Name};
 use super::problem::Problem;
 use super::schemas::{ColumnParameter, Lines};
-use super::{Admin, Shared};
+use super::state::{Admin, Shared};
 use crate::fleet::Receipt;
 use crate::guard::{Guard, GuardStatus, Ids, LoadOptions, listed_ids};
 use crate::model::{Event, bounded};

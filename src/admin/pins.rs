@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::cache::{Acknowledged, respond};
+use super::input;
 use super::problem::Problem;
-use super::{Admin, Shared, input};
+use super::state::{Admin, Shared};
 use crate::config::parse_duration;
 use crate::jobs::Pin;
 use crate::routes::UrlText;

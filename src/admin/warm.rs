@@ -8,10 +8,10 @@ use http::{HeaderMap, StatusCode, Uri, header};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Shared;
 use super::input::{self, MAX_HEADERS, Name};
 use super::problem::Problem;
 use super::schemas::{ColumnParameter, Lines, header_table};
+use super::state::Shared;
 use crate::jobs::{MAX_WARM_URLS, Progress, WarmError};
 use crate::model::bounded;
 use crate::policy::lists::Items;

@@ -86,6 +86,7 @@ impl Claim {
     }
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is returned, and never stored")]
 enum ClaimAction {
     Wait,
     /// It is out of date, or says nothing about this request.

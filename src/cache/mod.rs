@@ -7,7 +7,6 @@
 
 mod fetch;
 mod flight;
-mod heads;
 mod l1;
 mod l2;
 mod request;
@@ -30,7 +29,7 @@ use crate::model::time::{Clock, Millis};
 use crate::model::{Error, Offload, Outcome, Reason, Tier};
 use crate::origin::Surroundings;
 use crate::policy::coding::Coding;
-use fetch::Fetcher;
+use fetch::{Fetcher, Unstored};
 use flight::Flights;
 use flight::markers::Markers;
 use l2::L2;
@@ -54,6 +53,7 @@ impl Cache {
         let fetcher = Arc::new(Fetcher {
             l1: l1.clone(),
             l2,
+            unstored: Unstored { l1: l1.clone(), markers: markers.clone(), clock },
             markers,
             upstream,
             fleet,

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
-use super::heads::{self, Shape};
 use super::l1::Entry;
 use super::request::CacheRequest;
 use crate::model::time::{self, Millis};
@@ -155,7 +154,8 @@ fn shape(
     // Offsets are of use to a client only in the plain body.
     let accepted = wants.coding.then(|| Accepted::by(&request.headers));
     let (coding, body) = choose_coding(entry, accepted, range.is_some(), settles)?;
-    let mut answer = answer_with(entry, coding, Body::Whole(body.clone()), outcome, now);
+    let body = request.route.endpoint.budget.lend(body);
+    let mut answer = answer_with(entry, coding, Body::Whole(body), outcome, now);
     if wants.conditions && answer.meet_conditions(&request.headers) {
         return Ok(answer);
     }
@@ -163,7 +163,7 @@ fn shape(
     if let Some(range) = range
         && Validators::from(|name| response.headers().get(name)).allow_range_for(&request.headers)
     {
-        cut_to_range(range, response, body);
+        cut_to_range(range, response);
     }
     Ok(answer)
 }
@@ -199,19 +199,13 @@ fn answer_with(
     now: Millis,
 ) -> Answer {
     let age = (now - entry.born).max(0) / time::SECOND;
-    let shape = Shape { serial: entry.serial, coding, age, outcome };
-    let build = || headers_of(entry, &shape);
-    let headers = if entry.hit_rate.is_hot() { heads::get(&shape, now, build) } else { build() };
+    let headers = headers_of(entry, coding, age, &outcome);
     let mut response = Response::new(body);
     (*response.status_mut(), *response.headers_mut()) = (entry.envelope.status, headers);
-    Answer {
-        response,
-        outcome: shape.outcome,
-        not_found: entry.envelope.terms.meaning == Meaning::NotFound,
-    }
+    Answer { response, outcome, not_found: entry.envelope.terms.meaning == Meaning::NotFound }
 }
 
-fn headers_of(entry: &Entry, &Shape { coding, age, ref outcome, .. }: &Shape) -> HeaderMap {
+fn headers_of(entry: &Entry, coding: Option<Coding>, age: i64, outcome: &Outcome) -> HeaderMap {
     let stored = &entry.envelope.headers;
     // Room for `Age`, `Cache-Status` and one more.
     let mut headers = HeaderMap::with_capacity(stored.len() + 3);
@@ -279,8 +273,10 @@ fn relabel(headers: &mut HeaderMap, coding: Coding) {
     }
 }
 
-fn cut_to_range(range: &HeaderValue, response: &mut Response, whole: &Bytes) {
-    let (status, body, part) = match range::slice(range.as_bytes(), whole.len()) {
+fn cut_to_range(range: &HeaderValue, response: &mut Response) {
+    let Body::Whole(whole) = response.body() else { return };
+    let size = whole.len();
+    let (status, body, part) = match range::slice(range.as_bytes(), size) {
         Slice::Whole => return,
         Slice::Part(part) => {
             let text = format!("{}-{}", part.start, part.end - 1);
@@ -292,7 +288,7 @@ fn cut_to_range(range: &HeaderValue, response: &mut Response, whole: &Bytes) {
             (StatusCode::RANGE_NOT_SATISFIABLE, Bytes::new(), "*".into())
         }
     };
-    let value = HeaderValue::try_from(format!("bytes {part}/{}", whole.len()));
+    let value = HeaderValue::try_from(format!("bytes {part}/{size}"));
     response
         .headers_mut()
         .insert(header::CONTENT_RANGE, value.expect("numbers are valid in a header"));

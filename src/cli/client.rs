@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use url::{Host, Url};
 
-use super::{Exit, printable, say};
+use super::output::{Exit, printable, say};
 use crate::admin::{Acknowledged, token};
 use crate::config::{self, Secret};
 use crate::policy::lists::{self, Items};

@@ -13,8 +13,8 @@ use clap::Args;
 use http::StatusCode;
 use serde_json::json;
 
+use super::output::{Exit, say};
 use super::serve::Serve;
-use super::{Exit, say};
 use crate::app::{self, Node};
 
 const DELAY: Duration = Duration::from_secs(1);

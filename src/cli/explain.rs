@@ -4,7 +4,7 @@ use clap::Args;
 use http::{HeaderName, Method};
 
 use super::client::{self, Fleets, Report};
-use super::{Exit, printable};
+use super::output::{Exit, printable};
 use crate::jobs::Explanation;
 
 #[derive(Args)]

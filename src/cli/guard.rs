@@ -12,8 +12,8 @@ use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncRead, BufReader};
 use tokio_util::io::ReaderStream;
 
-use super::Exit;
 use super::client::{self, Api, Fleets, Report};
+use super::output::Exit;
 use crate::admin::GuardChange;
 use crate::guard::GuardStatus;
 use crate::policy::lists::Items;

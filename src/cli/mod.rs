@@ -4,16 +4,18 @@ mod client;
 mod demo;
 mod explain;
 mod guard;
+mod output;
 mod pin;
 mod purge;
 mod serve;
 mod status;
 mod warm;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use output::{Exit, say};
 
 const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 3 done only in part.";
 
@@ -49,26 +51,6 @@ enum Command {
     Migrate(serve::Migrate),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
-}
-
-/// From best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Exit {
-    Done,
-    InPart,
-    Failed,
-}
-
-/// Prints a line. A reader that has gone, such as `head`, is no error.
-fn say(text: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
-}
-
-/// Text from a request or an origin, made safe for a terminal.
-fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
-        .collect()
 }
 
 pub fn main() -> ExitCode {

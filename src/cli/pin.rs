@@ -5,7 +5,7 @@ use http::Method;
 use serde_json::{Value, json};
 
 use super::client::{Api, Fleets, Report};
-use super::{Exit, printable};
+use super::output::{Exit, printable};
 use crate::admin::{Acknowledged, PinList};
 
 /// With a URL and no subcommand it adds a pin, and with neither it lists them.

@@ -3,8 +3,8 @@
 use clap::{ArgGroup, Args};
 use http::Method;
 
-use super::Exit;
 use super::client::{Fleets, Report};
+use super::output::Exit;
 use crate::admin::Acknowledged;
 use crate::routes::Selection;
 

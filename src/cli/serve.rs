@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::Args;
 
-use super::{Exit, say};
+use super::output::{Exit, say};
 use crate::app;
 use crate::config::{Config, ConfigError, Sources};
 

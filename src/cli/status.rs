@@ -4,8 +4,8 @@ use bytesize::ByteSize;
 use clap::Args;
 use http::Method;
 
-use super::Exit;
 use super::client::{Fleets, Report};
+use super::output::Exit;
 use crate::admin::{self, RouteStatus};
 
 /// Below this, a route's reasons for missing are shown.

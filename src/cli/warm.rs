@@ -10,7 +10,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::client::{self, Api, Fleets, Report};
-use super::{Exit, printable};
+use super::output::{Exit, printable};
 use crate::admin::WarmStarted;
 use crate::jobs::{MAX_WARM_URLS, Progress, WarmState};
 use crate::policy::lists::Items;

@@ -4,20 +4,10 @@ use std::path::{Path, PathBuf};
 
 use config::{File, FileFormat};
 
+use super::error::{ConfigError, suggestion};
 use super::{Config, validate};
 
 const ENVIRONMENT_PREFIX: &str = "LEVEE__";
-
-/// Everything that is wrong with a configuration, a line each.
-#[derive(Debug, thiserror::Error)]
-#[error("{}", .0.join("\n"))]
-pub struct ConfigError(pub Vec<String>);
-
-impl ConfigError {
-    pub fn at(key: &str, problem: impl std::fmt::Display) -> Self {
-        Self(vec![format!("{key}: {problem}")])
-    }
-}
 
 /// Where settings come from. Later fields override earlier ones.
 #[derive(Clone, Debug, Default)]
@@ -119,14 +109,5 @@ fn explain(message: &str) -> String {
         }
         Some((_, expected)) => format!("must be {expected}"),
         None => message.into(),
-    }
-}
-
-pub(super) fn suggestion(unknown: &str, known: &[&str]) -> String {
-    let likeness = |name: &&str| strsim::jaro_winkler(&unknown.to_lowercase(), name);
-    let closest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    match closest.filter(|name| likeness(name) > 0.8) {
-        Some(name) => format!("did you mean {name}?"),
-        None => format!("use one of: {}", known.join(", ")),
     }
 }

@@ -1,6 +1,7 @@
 //! The configuration: its shape, its sources and its checks.
 
 mod certificates;
+mod error;
 mod load;
 mod origin;
 mod route;
@@ -19,12 +20,13 @@ use ipnet::IpNet;
 use serde::Deserialize;
 
 pub use certificates::{client_tls, unused_tls};
-pub use load::{ConfigError, Sources};
+pub use error::ConfigError;
+pub use load::Sources;
 pub use origin::{Breaker, Origin, Quota};
 pub use route::{Cors, Fallback, Guard, GuardId, Route};
 pub use secret::Secret;
-pub use values::parse_duration;
 use values::parsed;
+pub use values::{ClientKey, LogFormat, LogLevel, parse_duration};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
@@ -176,13 +178,6 @@ pub struct ClientLimit {
     pub key: ClientKey,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum ClientKey {
-    #[default]
-    Address,
-    Header(HeaderName),
-}
-
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Limits {
@@ -237,23 +232,6 @@ pub struct Log {
     pub format: LogFormat,
     #[serde(deserialize_with = "parsed")]
     pub access: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum LogLevel {
-    Error,
-    Warn,
-    #[default]
-    Info,
-    Debug,
-    Trace,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]

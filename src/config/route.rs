@@ -8,8 +8,8 @@ use serde::Deserialize;
 use serde_json::Value;
 use url::Url;
 
+use super::origin::Origin;
 use super::values::{Fraction, FromValue, parsed, scalar};
-use super::{Config, Origin};
 use crate::model::time::millis;
 use crate::policy::caller::{HeaderRules, Keyed};
 use crate::policy::classify::Classifier;
@@ -144,12 +144,12 @@ impl Route {
         .with_id()
     }
 
-    pub fn header_rules(&self, config: &Config, origin: &Origin) -> HeaderRules {
+    pub fn header_rules(&self, credentials: &[HeaderName], origin: &Origin) -> HeaderRules {
         let ignored = self.key.ignore_headers.texts();
         let mut keyed = self.key.headers.clone();
         keyed.sort_by(|a, b| a.as_str().cmp(b.as_str()));
         HeaderRules {
-            credentials: config.credential_headers.clone(),
+            credentials: credentials.into(),
             keyed,
             ignored: Patterns::new(ignored.map(|name| name.to_ascii_lowercase()).collect()),
             replaced: origin.set_headers.keys().filter_map(|name| name.parse().ok()).collect(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use http::{HeaderName, HeaderValue};
 
-use super::load::suggestion;
+use super::error::suggestion;
 use super::{Config, ConfigError, GuardId, Origin, Route};
 use crate::policy::caller::{HeaderRules, Keyed};
 use crate::policy::cookies::{self, IgnoredCookies};
@@ -189,7 +189,7 @@ fn check_route(config: &Config, route: &Route, problems: &mut Problems) {
         };
         return problems.add("origin", format!("no origin is called {:?}; {fix}", route.origin));
     };
-    check_privacy(route, origin, &route.header_rules(config, origin), problems);
+    check_privacy(route, origin, &route.header_rules(&config.credential_headers, origin), problems);
 }
 
 fn check_address(route: &Route, problems: &mut Problems) {

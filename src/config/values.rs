@@ -10,12 +10,35 @@ use ipnet::IpNet;
 use serde::de::{Deserialize, Deserializer, Error};
 use serde_json::Value;
 
-use super::{ClientKey, LogFormat, LogLevel};
 use crate::policy::cookies::IgnoredCookies;
 use crate::policy::freshness::{ByHeat, Strategy};
 use crate::policy::pattern::Patterns;
 use crate::policy::storage::Ignorable;
 use crate::policy::tags::Template;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum ClientKey {
+    #[default]
+    Address,
+    Header(HeaderName),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LogLevel {
+    Error,
+    Warn,
+    #[default]
+    Info,
+    Debug,
+    Trace,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
 
 const LONGEST: Duration = Duration::from_hours(24 * 366);
 const LARGEST_COUNT: f64 = 4e9;

@@ -61,8 +61,9 @@ struct TimerState {
     problem: Option<String>,
 }
 
-/// Each pinned URL's interval, and its timers or why it has none.
-type Timers = HashMap<String, (Millis, Result<Vec<Arc<Timer>>, String>)>;
+/// A pinned URL's interval, and its timers or why it has none.
+type Schedule = (Millis, Result<Vec<Arc<Timer>>, String>);
+type Timers = HashMap<String, Schedule>;
 
 pub struct Pins {
     list: PinList,
@@ -91,17 +92,14 @@ impl Pins {
     }
 
     pub fn describe(&self) -> Vec<Pin> {
-        let describe =
-            |(url, (every, timers)): (&String, &(Millis, Result<Vec<Arc<Timer>>, String>))| Pin {
-                url: url::masked(url),
-                every: humantime::format_duration(time::duration(*every)).to_string(),
-                problem: match timers {
-                    Ok(timers) => {
-                        timers.iter().find_map(|timer| timer.state.lock().problem.clone())
-                    }
-                    Err(problem) => Some(problem.clone()),
-                },
-            };
+        let describe = |(url, (every, timers)): (&String, &Schedule)| Pin {
+            url: url::masked(url),
+            every: humantime::format_duration(time::duration(*every)).to_string(),
+            problem: match timers {
+                Ok(timers) => timers.iter().find_map(|timer| timer.state.lock().problem.clone()),
+                Err(problem) => Some(problem.clone()),
+            },
+        };
         let mut pins: Vec<_> = self.timers.lock().1.iter().map(describe).collect();
         pins.sort_unstable_by(|a, b| a.url.cmp(&b.url));
         pins

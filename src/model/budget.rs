@@ -4,11 +4,16 @@
 //! A large body carries a permit for as long as any piece of it is alive. What L1 does not hold of
 //! those is *outside*, and L1 gives up that much of its room. Nothing ever waits here: a large body
 //! that does not fit is refused, and a small one is not counted.
+//!
+//! Evicting a body frees nothing while a client is reading it. So what is *lent* to clients, in L1
+//! or not, also counts against new fetches.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 /// A body up to this size always fits. The limits on calls and connections bound their sum.
 pub const SMALL_BODY: usize = 64 * 1024;
@@ -21,7 +26,9 @@ pub struct Budget {
     max_outside: usize,
     max_fetching: usize,
     /// By [`Use`].
-    used: [AtomicUsize; 4],
+    used: [AtomicUsize; 5],
+    /// How many readers each lent body has, by its address.
+    readers: Mutex<HashMap<usize, (usize, BufferPermit)>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +39,8 @@ pub enum Use {
     Held,
     /// The part of `Held` that is in L1.
     InL1,
+    /// The part of `Held` that clients are reading.
+    Lent,
     /// Connections' buffers, and copies on their way to or from Redis. L1 makes room for these too,
     /// but they cannot be refused and they refuse nothing.
     Overhead,
@@ -47,7 +56,12 @@ pub struct BufferPermit {
 impl Budget {
     pub fn new(l1_size: usize, max_fetching: usize) -> Arc<Self> {
         let max_outside = LEAST_OUTSIDE.max(l1_size / 2);
-        Arc::new(Self { max_outside, max_fetching, used: Default::default() })
+        Arc::new(Self {
+            max_outside,
+            max_fetching,
+            used: Default::default(),
+            readers: Mutex::default(),
+        })
     }
 
     fn used(&self, kind: Use) -> usize {
@@ -91,6 +105,37 @@ impl Budget {
         let permit = self.count(Use::Held, body.len());
         Bytes::from_owner(Tracked(body, permit))
     }
+
+    /// A stored body for one client. It counts once, however many are reading it.
+    pub fn lend(self: &Arc<Self>, body: &Bytes) -> Bytes {
+        if body.len() <= SMALL_BODY {
+            return body.clone();
+        }
+        let first = || (0, self.count(Use::Lent, body.len()));
+        self.readers.lock().entry(body.as_ptr().addr()).or_insert_with(first).0 += 1;
+        Bytes::from_owner(Loan { body: body.clone(), budget: self.clone() })
+    }
+}
+
+struct Loan {
+    body: Bytes,
+    budget: Arc<Budget>,
+}
+
+impl AsRef<[u8]> for Loan {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let (mut readers, address) = (self.budget.readers.lock(), self.body.as_ptr().addr());
+        match readers.get_mut(&address) {
+            Some((count, _)) if *count > 1 => *count -= 1,
+            _ => drop(readers.remove(&address)),
+        }
+    }
 }
 
 /// Whether a body of `size` fits under `cap` beside `others`.
@@ -111,9 +156,12 @@ impl BufferPermit {
         };
         // Taken first and judged after, so that two threads cannot both have the last of it.
         let of_its_kind = used.fetch_add(extra, Relaxed) - self.bytes;
-        let has_room =
-            fits(bytes, budget.bodies_outside().saturating_sub(bytes), budget.max_outside)
-                && (self.kind != Use::Fetching || fits(bytes, of_its_kind, budget.max_fetching));
+        let fetching =
+            if self.kind == Use::Fetching { of_its_kind } else { budget.used(Use::Fetching) };
+        let others =
+            budget.bodies_outside().saturating_sub(bytes).max(fetching + budget.used(Use::Lent));
+        let has_room = fits(bytes, others, budget.max_outside)
+            && (self.kind != Use::Fetching || fits(bytes, of_its_kind, budget.max_fetching));
         match has_room {
             true => self.bytes = bytes,
             false => _ = used.fetch_sub(extra, Relaxed),
@@ -196,6 +244,20 @@ mod tests {
         let (large, medium) = (fill(6 * MIB), fill(MIB));
         assert_eq!((large.len(), medium.len()), (4, 8));
         assert!(budget.try_hold(SMALL_BODY).is_some());
+    }
+
+    #[test]
+    fn a_body_that_clients_are_reading_counts_once_even_in_l1() {
+        let budget = Budget::new(64 * MIB, 32 * MIB);
+        let (body, _in_l1) =
+            (budget.track(vec![0; 15 * MIB].into()), budget.count(Use::InL1, 15 * MIB));
+        let mut loans = vec![budget.lend(&body), budget.lend(&body)];
+        assert!(budget.try_hold(9 * MIB).is_some());
+        while !loans.is_empty() {
+            assert!(budget.try_hold(10 * MIB).is_none());
+            loans.pop();
+        }
+        assert!(budget.try_hold(24 * MIB).is_some());
     }
 
     #[test]

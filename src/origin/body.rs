@@ -196,7 +196,8 @@ impl OriginBody {
         if frame.is_none() || unread.body.is_end_stream() {
             self.unread.take().expect("it was there a moment ago").connection.put_back();
         } else if size >= READ_BUFFER / 4 && unread.overhead.is_none() {
-            unread.overhead = Some(self.budget.count(Use::Overhead, 3 * READ_BUFFER / 2));
+            // One buffer is being filled, and two wait for a client that is slow to read.
+            unread.overhead = Some(self.budget.count(Use::Overhead, 3 * READ_BUFFER));
         }
         Poll::Ready(frame.map(Ok))
     }

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout};
 
 use super::admission::Permit;
 use super::body::{Buffered, OriginBody};
-use super::breaker::{Breaker, BreakerState, Ticket};
+use super::breaker::{Breaker, BreakerState, Caller, Ticket, Transition};
 use super::health::OnBehalfOf;
 use super::queue::Priority;
 use super::transport::{Origin, Surroundings};
@@ -33,6 +33,7 @@ pub struct Call<'a> {
     pub upload: Option<Upload>,
     pub priority: Priority,
     pub behalf: OnBehalfOf,
+    pub caller: Caller<'a>,
 }
 
 pub struct OriginResponse {
@@ -57,7 +58,7 @@ pub struct Endpoint {
     strip_prefix: String,
     classifier: Option<Arc<Classifier>>,
     max_body: usize,
-    budget: Arc<Budget>,
+    pub budget: Arc<Budget>,
     offload: Arc<Offload>,
     clock: Clock,
 }
@@ -97,7 +98,7 @@ impl Endpoint {
     pub async fn call(&self, call: Call<'_>) -> Result<OriginResponse, Error> {
         let key = mark::url(call.url);
         let mut now = self.clock.now();
-        let mut ticket = self.breaker.admit(now)?;
+        let mut ticket = self.breaker.admit(call.caller, now)?;
         let (mut first_error, mut keeps_range) = (None, true);
         let mut result = loop {
             let permit;
@@ -134,8 +135,12 @@ impl Endpoint {
         }
         let failed = !result.as_ref().is_ok_and(|response| response.meaning != Meaning::Failure);
         match ticket.record(key, failed, now) {
-            Some(BreakerState::Closed) => tracing::info!(route = self.route, "the breaker closed"),
-            Some(_) => {
+            Some(Transition::Closed) => tracing::info!(route = self.route, "the breaker closed"),
+            Some(Transition::OpenedToCaller) => tracing::warn!(
+                route = self.route,
+                "one caller's calls keep failing; the breaker is open to that caller"
+            ),
+            Some(Transition::Opened) => {
                 tracing::warn!(route = self.route, "the origin keeps failing; the breaker is open")
             }
             None => {}
@@ -215,7 +220,9 @@ impl Endpoint {
         origin.secrets.remove_from_head(&mut head);
         let retry_after = self.retry_after(&head);
         let until = retry_after.map(|pause| arrived + pause);
-        origin.members.heed(member, mark::url(call.url), head.status.as_u16(), until, call.behalf);
+        // However many URLs one caller is refused on, that says as little as one URL does.
+        let subject = until.and_then(|_| (call.caller)()).unwrap_or_else(|| mark::url(call.url));
+        origin.members.heed(member, subject, head.status.as_u16(), until, call.behalf);
 
         let is_upgrade = head.status == StatusCode::SWITCHING_PROTOCOLS;
         let is_stream = is_upgrade || fields::is_event_stream(&head.headers);

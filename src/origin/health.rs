@@ -10,7 +10,7 @@ use crate::model::time::{self, LONG_AGO, Millis, SECOND};
 
 const SKIPPED_FOR: Millis = 3 * SECOND;
 
-/// This many different URLs in a row, each refused with `Retry-After`, speak for the whole origin.
+/// This many different URLs or callers in a row, each refused with `Retry-After`, speak for the whole origin.
 const URLS_TO_PAUSE: usize = 3;
 
 /// Whom the origin sees as the caller, which decides whom its 429 concerns.
@@ -23,7 +23,7 @@ pub enum OnBehalfOf {
     Caller,
 }
 
-/// The URLs that have been refused since the last one that was not.
+/// The URLs, or the callers if they have credentials, that have been refused since the last one that was not.
 #[derive(Default)]
 struct Refusals {
     urls: Mutex<Vec<u64>>,

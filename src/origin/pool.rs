@@ -31,7 +31,7 @@ const IDLE_FOR: Millis = 4 * SECOND;
 /// A thread is busy if its calls are less far apart than this.
 const BUSY_GAP: Millis = 10;
 /// The most that one read takes, and so the largest head that a response may have.
-pub const READ_BUFFER: usize = 128 * 1024;
+pub const READ_BUFFER: usize = 64 * 1024;
 
 pub type RequestBody = Either<Empty<Bytes>, Upload>;
 

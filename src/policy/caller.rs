@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName};
 
 use super::credentials;
 use super::pattern::Patterns;
-use crate::model::{Audience, Reason};
+use crate::model::{Audience, Reason, mark};
 
 /// What one route makes of request headers.
 #[derive(Clone, Debug, Default)]
@@ -94,6 +94,14 @@ impl HeaderRules {
 
     pub fn is_credential(&self, name: &HeaderName) -> bool {
         self.credentials.contains(name) || credentials::in_request(name.as_str())
+    }
+
+    /// A digest of the credentials that the origin sees, if there are any.
+    pub fn identity(&self, request: &HeaderMap) -> Option<u64> {
+        let seen =
+            request.iter().filter(|(name, _)| self.is_credential(name) && !self.withholds(name));
+        let values = Vec::from_iter(seen.map(|(_, value)| value.as_bytes()));
+        (!values.is_empty()).then(|| mark::tag(&values.join(&b'\n')))
     }
 
     /// Whether a response header hands its client a credential.

@@ -48,7 +48,9 @@ impl Factor {
         if self == Self::Coding {
             return coding::offer(request).as_bytes().into();
         }
-        let mut lines = request.get_all(self.header()).into_iter().map(|line| line.as_bytes());
+        let wanted = self.header();
+        let mut lines =
+            request.iter().filter(|(name, _)| **name == wanted).map(|(_, line)| line.as_bytes());
         match (lines.next().unwrap_or_default(), lines.next()) {
             (b"*/*", None) => Cow::Borrowed(&[]),
             (only, None) => only.into(),
@@ -149,7 +151,8 @@ pub fn serves<'r>(
     let mut values = values.split(|&byte| byte == b'\n');
     factors(*flags).all(|factor| {
         let value = values.next().unwrap_or_default();
-        *factor.value(request) == *value
+        // Not `==`: on some processors `memcmp` of two empty slices costs over 100 ns.
+        factor.value(request).iter().eq(value)
             || match factor {
                 Factor::Accept if flags & PLAIN_TYPE != 0 => {
                     is_first_choice(header::ACCEPT, stored(header::CONTENT_TYPE))

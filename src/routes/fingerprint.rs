@@ -96,7 +96,7 @@ mod tests {
     fn fingerprint(toml: &str) -> u64 {
         let config = Config::from_toml(toml);
         let (route, origin) = (&config.routes[0], &config.origins["api"]);
-        of_route(route, origin, &route.header_rules(&config, origin))
+        of_route(route, origin, &route.header_rules(&config.credential_headers, origin))
     }
 
     /// If this fails, the change starts every fleet cold at its upgrade. Say so in the changelog.

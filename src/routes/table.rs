@@ -16,7 +16,7 @@ use crate::policy::routing::Table;
 use crate::policy::tags::Template;
 use crate::policy::url::{self, QueryRules};
 use crate::policy::{negotiation, storage};
-use crate::telemetry::RouteStats;
+use crate::telemetry::{RouteStats, StatsByRoute};
 
 pub struct Route {
     /// Its place in the configuration.
@@ -50,15 +50,16 @@ impl Route {
         index: usize,
         origin: Arc<Origin>,
         surroundings: &Surroundings,
+        stats: Arc<RouteStats>,
         replaces: Option<&Self>,
     ) -> Self {
         let (settings, Surroundings { store, metrics, .. }) = (&config.routes[index], surroundings);
         let old_guard = replaces.and_then(|route| route.guard.as_deref());
-        let headers = settings.header_rules(config, &origin.settings);
+        let headers = settings.header_rules(&config.credential_headers, &origin.settings);
         let tag_headers = settings.tags.iter().flat_map(Template::headers);
         Self {
             index,
-            stats: metrics.route(&settings.name),
+            stats,
             guard: Guard::new(settings, &origin, store, metrics, old_guard).map(Arc::new),
             methods: settings.allowed_methods(&origin.settings),
             mark: mark::route(&settings.name),
@@ -137,6 +138,7 @@ impl Routes {
         config: &Config,
         running: &Self,
         surroundings: &Surroundings,
+        stats: &StatsByRoute,
     ) -> Result<Self, ConfigError> {
         let mut origins = BTreeMap::new();
         for (name, settings) in &config.origins {
@@ -154,6 +156,7 @@ impl Routes {
                 index,
                 origins[&settings.origin].clone(),
                 surroundings,
+                stats.of(&settings.name),
                 replaces,
             ))
         });

@@ -4,10 +4,10 @@
 //! connection counts what happens, and a watchdog looks at the counts a few times in each timeout.
 
 use std::pin::Pin;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,10 +34,6 @@ pub struct Activity {
     pub draining: AtomicBool,
     /// Requests that are waiting for their response, or streaming it.
     pub unfinished: AtomicU32,
-    /// The alarm is waiting, and has not been woken since it was last polled.
-    alarm_sleeps: AtomicBool,
-    /// A task's waker never changes.
-    task: OnceLock<Waker>,
 }
 
 impl Activity {
@@ -47,29 +43,6 @@ impl Activity {
             Body::Whole(bytes) => bytes.len() > PIECE && self.is_http2.load(Relaxed),
             Body::Stream(_) => true,
         }
-    }
-
-    /// Polls the watchdog's `alarm` only when that has been woken, and not at every request.
-    pub fn poll_alarm<F: Future>(
-        self: &Arc<Self>,
-        alarm: Pin<&mut F>,
-        cx: &Context<'_>,
-    ) -> Poll<F::Output> {
-        if self.alarm_sleeps.load(SeqCst) {
-            return Poll::Pending;
-        }
-        self.task.get_or_init(|| cx.waker().clone());
-        self.alarm_sleeps.store(true, SeqCst);
-        let rung = ready!(alarm.poll(&mut Context::from_waker(&Waker::from(self.clone()))));
-        self.alarm_sleeps.store(false, SeqCst);
-        Poll::Ready(rung)
-    }
-}
-
-impl Wake for Activity {
-    fn wake(self: Arc<Self>) {
-        self.alarm_sleeps.store(false, SeqCst);
-        self.task.get().inspect(|task| task.wake_by_ref());
     }
 }
 
@@ -95,9 +68,9 @@ impl Unfinished {
         if !self.0.sends_in_steps(&body) {
             body
         } else if self.0.is_http2.load(Relaxed) {
-            Body::stream(Watched { body: InPieces::new(body), _request: self })
+            Body::stream(Watched { body: InPieces::new(body), request: self })
         } else {
-            Body::stream(Watched { body, _request: self })
+            Body::stream(Watched { body, request: self })
         }
     }
 }
@@ -110,7 +83,7 @@ impl Drop for Unfinished {
 
 struct Watched<B> {
     body: B,
-    _request: Unfinished,
+    request: Unfinished,
 }
 
 impl<B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin> http_body::Body for Watched<B> {
@@ -121,6 +94,11 @@ impl<B: http_body::Body<Data = Bytes, Error = BoxError> + Unpin> http_body::Body
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let activity = self.request.activity();
+        // hyper would queue several more frames for a slow reader. The socket wakes the task.
+        if activity.write_is_blocked.load(Relaxed) && !activity.is_http2.load(Relaxed) {
+            return Poll::Pending;
+        }
         Pin::new(&mut self.body).poll_frame(cx)
     }
 
@@ -202,43 +180,5 @@ impl Watchdog {
         } else {
             (idle >= self.idle_timeout).then_some(TimedOut::Idle)
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[derive(Default)]
-    struct Task(AtomicU32);
-
-    impl Wake for Task {
-        fn wake(self: Arc<Self>) {
-            bump(&self.0);
-        }
-    }
-
-    #[test]
-    fn the_alarm_is_polled_only_once_woken_and_each_wake_reaches_the_task() {
-        let (activity, task) = (Arc::<Activity>::default(), Arc::<Task>::default());
-        let (waker, mut polls) = (Waker::from(task.clone()), Vec::new());
-        let request = |polls: &mut Vec<Waker>| {
-            let mut alarm = std::future::poll_fn(|cx| {
-                polls.push(cx.waker().clone());
-                Poll::<()>::Pending
-            });
-            assert!(
-                activity
-                    .poll_alarm(Pin::new(&mut alarm), &Context::from_waker(&waker))
-                    .is_pending()
-            );
-        };
-        request(&mut polls);
-        request(&mut polls);
-        assert_eq!(polls.len(), 1);
-        polls[0].wake_by_ref();
-        polls[0].wake_by_ref();
-        request(&mut polls);
-        assert_eq!((polls.len(), task.0.load(Relaxed)), (2, 2));
     }
 }

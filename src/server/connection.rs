@@ -135,7 +135,7 @@ pub async fn serve<H: Handler, S: AsyncRead + AsyncWrite + Unpin + Send + 'stati
             bump(&activity.turns);
             match connection.as_mut().poll(cx) {
                 Poll::Ready(_) => Poll::Ready(true),
-                Poll::Pending => activity.poll_alarm(alarm.as_mut(), cx).map(|()| false),
+                Poll::Pending => alarm.as_mut().poll(cx).map(|()| false),
             }
         });
         if has_ended.await {

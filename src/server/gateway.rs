@@ -76,7 +76,7 @@ impl Gateway {
         Ok(Self {
             front: ArcSwap::from_pointee(Front::new(config, engine.routes(), None)?),
             observers: Observers::new(config, &engine.metrics)?,
-            unrouted: engine.metrics.route("(none)"),
+            unrouted: engine.route_stats.of("(none)"),
             engine,
         })
     }
@@ -106,13 +106,11 @@ impl Gateway {
 
     fn dispatch(
         &self,
-        front: &Front,
         request: CacheRequest,
-        body: Incoming,
+        upload: Option<Upload>,
         upgrade: Option<OnUpgrade>,
         finishing: Finishing,
     ) -> Handled {
-        let upload = (!body.is_end_stream()).then(|| Upload::new(body, front.limits.body_timeout));
         let Engine { cache, upstream, routes, .. } = &*self.engine;
         match (upgrade, request.kind) {
             (Some(client), _) => {
@@ -168,6 +166,7 @@ impl Handler for Arc<Gateway> {
             .as_ref()
             .map(|observers| observers.begin(client(&parts.headers), &mut parts));
 
+        let has_body = !body.is_end_stream();
         let asked = checked.and_then(|host| {
             CacheRequest::new(
                 &front.routes,
@@ -179,7 +178,7 @@ impl Handler for Arc<Gateway> {
                     path: parts.uri.path(),
                     query: parts.uri.query(),
                     headers: parts.headers,
-                    has_body: !body.is_end_stream(),
+                    has_body,
                     peer: Some(peer.address),
                 },
             )
@@ -189,7 +188,7 @@ impl Handler for Arc<Gateway> {
             Err(error) => return finishing.now(Answer::error(error, None), &self.unrouted),
         };
         if let Some(observed) = &mut finishing.observed {
-            observed.route = Some(request.route.settings.name.clone());
+            observed.request.route = Some(request.route.settings.name.clone());
         }
         if let Some(cors) = &front.cors[request.route.index] {
             finishing.cors = Some(Box::new(cors.headers_for(&request.method, &request.headers)));
@@ -203,7 +202,10 @@ impl Handler for Arc<Gateway> {
             .and_then(|limit| limit.check(&request.headers, || client(&request.headers)).err());
         match limited.map(|error| Answer::error(error, None)).or_else(|| refuse_method(&request)) {
             Some(refusal) => finishing.now(refusal, &request.route.stats),
-            None => self.dispatch(&front, request, body, upgrade, finishing),
+            None => {
+                let upload = has_body.then(|| Upload::new(body, front.limits.body_timeout));
+                self.dispatch(request, upload, upgrade, finishing)
+            }
         }
     }
 

@@ -58,8 +58,22 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Socket<S> {
 }
 
 impl<S> Socket<S> {
-    fn note_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
-        self.activity.write_is_blocked.store(written.is_pending(), Relaxed);
+    fn note_blocked(&self, is_blocked: bool, cx: &Context<'_>) {
+        if self.activity.write_is_blocked.load(Relaxed) != is_blocked {
+            self.activity.write_is_blocked.store(is_blocked, Relaxed);
+            if !is_blocked {
+                // A streamed body has been waiting for this.
+                cx.waker().wake_by_ref();
+            }
+        }
+    }
+
+    fn note_write(
+        &self,
+        written: Poll<io::Result<usize>>,
+        cx: &Context<'_>,
+    ) -> Poll<io::Result<usize>> {
+        self.note_blocked(written.is_pending(), cx);
         if written.is_ready() {
             bump(&self.activity.writes);
         }
@@ -74,7 +88,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<S> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        self.note_write(written)
+        self.note_write(written, cx)
     }
 
     fn poll_write_vectored(
@@ -83,7 +97,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<S> {
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, pieces);
-        self.note_write(written)
+        self.note_write(written, cx)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -93,7 +107,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Socket<S> {
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         // TLS takes bytes into its own buffer, and blocks only here.
         let flushed = Pin::new(&mut self.stream).poll_flush(cx);
-        self.activity.write_is_blocked.store(flushed.is_pending(), Relaxed);
+        self.note_blocked(flushed.is_pending(), cx);
         flushed
     }
 

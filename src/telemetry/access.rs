@@ -7,14 +7,14 @@ use std::time::Duration;
 use metrics::Counter;
 
 use super::Metrics;
-use super::observe::{Finished, Observed};
+use super::finished::{Finished, RequestLine};
 use crate::config::LogFormat;
 
 const BACKLOG: usize = 16_384;
 const BATCH_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct AccessLog {
-    lines: SyncSender<Finished>,
+    lines: SyncSender<Box<Finished>>,
     dropped: Counter,
 }
 
@@ -27,13 +27,13 @@ impl AccessLog {
     }
 
     pub(super) fn write(&self, finished: Finished) {
-        if self.lines.try_send(finished).is_err() {
+        if self.lines.try_send(Box::new(finished)).is_err() {
             self.dropped.increment(1);
         }
     }
 }
 
-fn write_all(queue: &Receiver<Finished>, format: LogFormat) -> std::io::Result<()> {
+fn write_all(queue: &Receiver<Box<Finished>>, format: LogFormat) -> std::io::Result<()> {
     let mut output = BufWriter::new(std::io::stdout());
     while let Ok(first) = queue.recv() {
         for finished in std::iter::once(first).chain(queue.try_iter()) {
@@ -47,7 +47,7 @@ fn write_all(queue: &Receiver<Finished>, format: LogFormat) -> std::io::Result<(
 }
 
 fn line(finished: &Finished, format: LogFormat) -> String {
-    let Observed { client, method, path, route, .. } = &*finished.request;
+    let RequestLine { client, method, path, route, .. } = &finished.request;
     let time = humantime::format_rfc3339_millis(finished.request.began);
     let id = String::from_utf8_lossy(finished.request.request_id.as_bytes());
     let cache = finished.cache_status.to_str().unwrap_or_default();

@@ -1,14 +1,8 @@
 //! One node's Prometheus registry. Every metric is declared here, and labels come only from the
 //! configuration and from fixed lists, never from requests.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
 use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
-use parking_lot::Mutex;
-
-use super::RouteStats;
 
 const BUCKETS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0];
@@ -68,8 +62,6 @@ type Labels<'a> = &'a [(&'static str, &'a str)];
 
 pub struct Metrics {
     recorder: PrometheusRecorder,
-    /// By route name, so that counts outlive a reload.
-    routes: Mutex<HashMap<String, Arc<RouteStats>>>,
 }
 
 impl Default for Metrics {
@@ -80,7 +72,7 @@ impl Default for Metrics {
             // The exporter keeps one description for each name, whatever its kind.
             recorder.describe_gauge(name.into(), None, help.into());
         }
-        let metrics = Self { recorder, routes: Mutex::default() };
+        let metrics = Self { recorder };
         metrics.gauge("levee_build_info", &[("version", env!("CARGO_PKG_VERSION"))]).set(1);
         metrics
     }
@@ -104,18 +96,12 @@ impl Metrics {
         self.recorder.register_histogram(&key(name, labels), &METADATA)
     }
 
-    pub fn route(&self, name: &str) -> Arc<RouteStats> {
-        let mut routes = self.routes.lock();
-        routes.entry(name.into()).or_insert_with(|| Arc::new(RouteStats::new(self, name))).clone()
-    }
-
     /// Folds pending histogram samples into their buckets, so that they do not pile up.
     pub fn upkeep(&self) {
         self.recorder.handle().run_upkeep();
     }
 
     pub fn render(&self) -> String {
-        self.routes.lock().iter().for_each(|(name, stats)| stats.export(self, name));
         let process = metrics_process::collector::collect();
         for (name, value) in [
             ("levee_process_cpu_seconds", process.cpu_seconds_total),

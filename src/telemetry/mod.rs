@@ -1,6 +1,7 @@
 //! Metrics, logs and traces.
 
 mod access;
+mod finished;
 pub mod logs;
 mod metrics;
 mod observe;
@@ -9,4 +10,4 @@ mod traces;
 
 pub use metrics::Metrics;
 pub use observe::{Observed, Observers};
-pub use stats::RouteStats;
+pub use stats::{RouteStats, StatsByRoute};

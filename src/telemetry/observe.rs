@@ -4,11 +4,12 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use http::HeaderValue;
 use http::request::Parts;
-use http::{HeaderValue, Method, StatusCode};
 
 use super::Metrics;
 use super::access::AccessLog;
+use super::finished::{Finished, RequestLine};
 use super::traces::{Span, Tracer};
 use crate::config::{Config, ConfigError};
 use crate::model::Response;
@@ -19,24 +20,11 @@ pub struct Observers {
     tracer: Option<Tracer>,
 }
 
-/// One request. It holds neither headers nor the query, where credentials travel.
+/// A request that has not been answered yet.
 pub struct Observed {
-    pub route: Option<String>,
-    pub(super) began: SystemTime,
-    pub(super) client: IpAddr,
-    pub(super) method: Method,
-    pub(super) path: String,
-    pub(super) request_id: HeaderValue,
+    pub request: RequestLine,
     span: Option<Span>,
     observers: Arc<Observers>,
-}
-
-/// A request with its result.
-pub(super) struct Finished {
-    pub request: Box<Observed>,
-    pub status: StatusCode,
-    pub cache_status: HeaderValue,
-    pub took: Duration,
 }
 
 impl Observers {
@@ -57,12 +45,14 @@ impl Observers {
         let request_id = HeaderValue::from_bytes(&id.as_bytes()[..id.len().min(128)])
             .unwrap_or_else(|_| id.clone());
         Box::new(Observed {
-            route: None,
-            began: SystemTime::now(),
-            client,
-            method: request.method.clone(),
-            path: request.uri.path().into(),
-            request_id,
+            request: RequestLine {
+                route: None,
+                began: SystemTime::now(),
+                client,
+                method: request.method.clone(),
+                path: request.uri.path().into(),
+                request_id,
+            },
             span: self.tracer.as_ref().and_then(|tracer| tracer.begin(&mut request.headers)),
             observers: self.clone(),
         })
@@ -70,15 +60,10 @@ impl Observers {
 }
 
 impl Observed {
-    pub fn finish(
-        mut self: Box<Self>,
-        response: &mut Response,
-        cache_status: HeaderValue,
-        took: Duration,
-    ) {
-        response.headers_mut().insert(X_REQUEST_ID, self.request_id.clone());
-        let (observers, span) = (self.observers.clone(), self.span.take());
-        let finished = Finished { request: self, status: response.status(), cache_status, took };
+    pub fn finish(self, response: &mut Response, cache_status: HeaderValue, took: Duration) {
+        response.headers_mut().insert(X_REQUEST_ID, self.request.request_id.clone());
+        let Self { request, span, observers } = self;
+        let finished = Finished { request, status: response.status(), cache_status, took };
         if let Some((tracer, span)) = observers.tracer.as_ref().zip(span) {
             tracer.end(&span, &finished);
         }

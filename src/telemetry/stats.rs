@@ -1,5 +1,7 @@
 //! One route's counts. They are plain atomics so that `levee status` can read them too.
 
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -7,7 +9,7 @@ use http::HeaderName;
 use metrics::{Counter, Gauge, Histogram};
 use parking_lot::Mutex;
 
-use super::Metrics;
+use super::metrics::Metrics;
 use crate::model::{Error, Outcome, Reason};
 
 /// Timing an L1 hit would be a noticeable part of its cost, so one in this many is timed.
@@ -26,6 +28,28 @@ const REFUSALS: [Error; 10] = [
     Error::OutOfDescriptors,
 ];
 
+/// Each route's counts by its name, so that they outlive a reload.
+pub struct StatsByRoute {
+    metrics: Arc<Metrics>,
+    routes: Mutex<HashMap<String, Arc<RouteStats>>>,
+}
+
+impl StatsByRoute {
+    pub fn new(metrics: Arc<Metrics>) -> Self {
+        Self { metrics, routes: Mutex::default() }
+    }
+
+    pub fn of(&self, route: &str) -> Arc<RouteStats> {
+        let make = || Arc::new(RouteStats::new(&self.metrics, route));
+        self.routes.lock().entry(route.into()).or_insert_with(make).clone()
+    }
+
+    /// Copies the counts into the metrics.
+    pub fn export(&self) {
+        self.routes.lock().iter().for_each(|(name, stats)| stats.export(&self.metrics, name));
+    }
+}
+
 pub struct RouteStats {
     outcomes: [AtomicU64; Outcome::LABELS.len()],
     uncached: [AtomicU64; Reason::ALL.len()],
@@ -41,7 +65,7 @@ pub struct RouteStats {
 }
 
 impl RouteStats {
-    pub(super) fn new(metrics: &Metrics, name: &str) -> Self {
+    fn new(metrics: &Metrics, name: &str) -> Self {
         let route = ("route", name);
         let refreshes =
             |cause| metrics.counter("levee_refreshes_total", &[route, ("cause", cause)]);
@@ -107,7 +131,7 @@ impl RouteStats {
         reasons
     }
 
-    pub(super) fn export(&self, metrics: &Metrics, name: &str) {
+    fn export(&self, metrics: &Metrics, name: &str) {
         for (&(outcome, tier), count) in Outcome::LABELS.iter().zip(&self.outcomes) {
             let labels = [("route", name), ("outcome", outcome), ("tier", tier)];
             metrics.counter("levee_requests_total", &labels).absolute(count.load(Relaxed));

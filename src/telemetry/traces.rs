@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName};
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::observe::Finished;
+use super::finished::Finished;
 use crate::config::{self, ConfigError};
 
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");

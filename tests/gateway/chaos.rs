@@ -13,10 +13,6 @@ use crate::support::*;
 const SIGNS: [&str; 3] =
     ["levee_process_resident_memory_bytes", "levee_process_open_fds", "levee_tasks"];
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// The first node is never replaced, so that its figures span the whole run.
 async fn inflict(
     random: &mut fastrand::Rng,

@@ -77,6 +77,27 @@ async fn the_fleet_knows_a_created_id_before_the_write_is_answered() {
 }
 
 #[tokio::test]
+async fn the_id_in_the_body_of_a_201_with_no_location_is_learned() {
+    let origin = Origin::start(|seen| match seen.method.as_str() {
+        "POST" => Reply::status(201, "")
+            .header("content-type", "application/json")
+            .bytes(seen.body.clone()),
+        _ => catalogue(seen),
+    })
+    .await;
+    let redis = Redis::start().await;
+    let [one, other] = guarded(&origin, "probe_rate = 0").redis(&redis).fleet().await;
+    load(&one, "1").await;
+    for (id, made) in
+        [("7", json!({ "id": 7, "name": "Ann" })), ("b", json!({ "data": { "id": "b" } }))]
+    {
+        assert!(!passes(&other, id).await);
+        assert_eq!(one.request("POST", "/items").json(made.clone()).await.json(), made);
+        assert!(passes(&other, id).await, "{id}");
+    }
+}
+
+#[tokio::test]
 async fn probes_find_an_id_made_behind_the_gateways_back_and_junk_is_held_to_the_probe_rate() {
     let (origin, gate) = Origin::gated(|seen, gate| catalogue(seen).after(gate)).await;
     let levee = guarded(&origin, "probe_rate = 3").start().await;

@@ -11,8 +11,14 @@ from servers import ROOT, TOKEN, Lab
 class OpenApi(unittest.TestCase):
     def test_schemathesis_finds_nothing(self):
         with Lab(pin=False) as lab:
-            node = lab.levee(lab.quick_origin(), lab.redis(), route="guard = { capacity = 1000 }")
-            command = [str(Path(sys.executable).with_name("schemathesis")), "run", str(ROOT / "openapi.yaml")]
+            node = lab.levee(
+                lab.quick_origin(), lab.redis(), route="guard = { capacity = 1000 }"
+            )
+            command = [
+                str(Path(sys.executable).with_name("schemathesis")),
+                "run",
+                str(ROOT / "openapi.yaml"),
+            ]
             target = [
                 "--url",
                 f"http://127.0.0.1:{node.second_port}",
@@ -21,6 +27,9 @@ class OpenApi(unittest.TestCase):
             ]
             options = ["--checks", "all", "--max-examples", "100", "--seed", "1"]
             ran = subprocess.run(
-                [*command, *target, *options], cwd=lab.folder, capture_output=True, text=True
+                [*command, *target, *options],
+                cwd=lab.folder,
+                capture_output=True,
+                text=True,
             )
             self.assertEqual(ran.returncode, 0, ran.stdout + ran.stderr)

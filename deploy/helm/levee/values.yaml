@@ -25,7 +25,7 @@ adminToken:
   existingSecret: levee-admin
   key: token
 
-# Without a URL here or in config, each replica caches and purges alone.
+# More than one replica needs a Redis URL: here, in config or in env.
 redis:
   existingSecret: "" # A Secret with the Redis URL, password included.
   key: url
@@ -35,7 +35,7 @@ env: []
 volumes: []
 volumeMounts: []
 
-# Leave room for 1.2 times l1.max_size, plus 32 MiB, plus limits.max_buffered.
+# Leave room for 1.2 times l1.max_size, plus 32 MiB.
 resources:
   requests: { cpu: 250m, memory: 448Mi }
   limits: { memory: 448Mi }

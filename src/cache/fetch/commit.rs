@@ -1,5 +1,7 @@
 //! The one place where a response becomes an entry.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 use smallvec::SmallVec;
@@ -12,6 +14,24 @@ use crate::model::{Envelope, Header};
 use crate::origin::OriginResponse;
 use crate::policy::coding::{self, Coding};
 use crate::policy::{credentials, fields};
+
+/// A response, with a 304 folded into the copy that it confirms.
+pub struct Fetched {
+    pub response: OriginResponse,
+    pub confirmed: Option<Arc<Entry>>,
+    /// When the fetch joined the origin's queue.
+    pub started: Millis,
+}
+
+impl Fetched {
+    /// Call it once the body has been buffered to its end.
+    pub fn whole_body(&mut self) -> Bytes {
+        match &self.confirmed {
+            Some(confirmed) => confirmed.envelope.body.clone(),
+            None => self.response.body.take_buffer().freeze(),
+        }
+    }
+}
 
 pub struct Made {
     pub entry: Entry,

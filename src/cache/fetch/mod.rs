@@ -7,10 +7,12 @@ mod result;
 mod run;
 mod shared_body;
 mod storability;
+mod unstored;
 mod upstream;
 
 pub use body::{Growing, NotStored};
 pub use input::{Fetch, Progress, Sharing};
 pub use result::{FetchResult, Source};
 pub use run::Fetcher;
+pub use unstored::Unstored;
 pub use upstream::Upstream;

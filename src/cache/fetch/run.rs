@@ -6,42 +6,38 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, StatusCode};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
-use super::body::{self, Filling, NotStored};
-use super::commit::{Made, make_entry};
+use super::body::{self, Filling, MOMENT, NotStored};
+use super::commit::{Fetched, Made, make_entry};
 use super::input::{Fetch, FetchMode, Sharing};
 use super::result::{FetchResult, Source};
 use super::storability::{self, Circumstances, Storable};
+use super::unstored::Unstored;
 use super::upstream::Upstream;
-use crate::cache::flight::markers::{Marker, MarkerKind, Markers};
+use crate::cache::flight::markers::Markers;
 use crate::cache::l1::{Entry, L1, Lookup};
 use crate::cache::l2::{Change, L2, Lease};
 use crate::cache::request::{CacheRequest, Purpose};
-use crate::cache::respond::{Answer, Served};
 use crate::fleet::Fleet;
 use crate::guard::Passed;
 use crate::model::time::{self, Clock, Millis};
-use crate::model::{Audience, Budget, Error, Meaning, Outcome, Reason, SMALL_BODY};
-use crate::origin::{Buffered, OriginBody, OriginResponse};
+use crate::model::{Audience, Budget, Error, Meaning, Outcome, Reason};
+use crate::origin::{Buffered, OriginBody};
 use crate::policy::conditional;
 use crate::policy::freshness::Usability;
 use crate::policy::{range, storage};
 use crate::store::Store;
 
-/// A body that is whole this soon is delivered whole, so that a stale copy can still replace it if
-/// it breaks. A slower one is published while it grows.
-const MOMENT: Duration = Duration::from_millis(150);
-
 pub struct Fetcher {
     pub l1: Arc<L1>,
     pub l2: L2,
     pub markers: Arc<Markers>,
+    pub unstored: Unstored,
     pub upstream: Arc<Upstream>,
     pub fleet: Arc<Fleet>,
     pub store: Arc<Store>,
@@ -79,14 +75,6 @@ impl Remainder {
     pub fn is_work(&self) -> bool {
         self.lease.is_some() || matches!(self.next, Next::Fill(_))
     }
-}
-
-/// A response, with a 304 folded into the copy that it confirms.
-struct Fetched {
-    response: OriginResponse,
-    confirmed: Option<Arc<Entry>>,
-    /// When the fetch joined the origin's queue.
-    started: Millis,
 }
 
 impl Fetcher {
@@ -136,12 +124,12 @@ impl Fetcher {
         }
     }
 
-    /// `ended` is called once later requests can no longer read this fetch's body.
+    /// `on_end` is called once later requests can no longer read this fetch's body.
     pub async fn finish(
         &self,
         fetch: &Fetch,
         Remainder { lease, next }: Remainder,
-        ended: impl FnOnce(),
+        on_end: impl FnOnce(),
     ) {
         let change = match next {
             Next::Tell(change) => change,
@@ -149,7 +137,7 @@ impl Fetcher {
                 Box::pin(Lease::renew_during(lease.as_ref(), self.fill(fetch, *body))).await
             }
         };
-        ended();
+        on_end();
         if let Some(lease) = lease {
             self.l2.commit(fetch, lease, change).await;
         }
@@ -169,7 +157,7 @@ impl Fetcher {
     async fn ask_origin(&self, fetch: &mut Fetch, passed: &mut Passed) -> (FetchResult, Next) {
         let (fetched, tags) = match self.call(fetch, passed).await {
             Ok(fetched) => fetched,
-            Err(error) => return self.fail(fetch, error),
+            Err(error) => return ended(self.unstored.fail(fetch, error)),
         };
         let (request, response) = (&*fetch.request, &fetched.response);
         let waiters = fetch.progress.as_ref().map_or(0, |progress| progress.waiters.load(Relaxed));
@@ -186,7 +174,7 @@ impl Fetcher {
         let has_stale =
             || prior.is_some_and(|prior| self.l1.can_stand_in(prior, request, self.clock.now()));
         if storability::is_failure(fetch, response, judged.is_ok(), has_stale) {
-            return Box::pin(self.pass_on_failure(fetch, fetched)).await;
+            return ended(Box::pin(self.unstored.pass_on_failure(fetch, fetched)).await);
         }
         match judged {
             Ok(storable) if storability::is_whole(fetch, response) => {
@@ -194,11 +182,11 @@ impl Fetcher {
             }
             Ok(storable) => {
                 self.markers.settle(request, fetch.lookup.place(request), storable.terms.audience);
-                let own = self.for_its_client(fetch, fetched, Reason::Partial).into();
+                let own = self.unstored.for_its_client(fetch, fetched, Reason::Partial).into();
                 let is_part_of_storable = fetch.mode == FetchMode::Ranged;
                 (FetchResult::Private { own, marker: None, is_part_of_storable }, Next::default())
             }
-            Err(reason) => self.pass_on(fetch, fetched, reason),
+            Err(reason) => ended(self.unstored.pass_on(fetch, fetched, reason)),
         }
     }
 
@@ -251,15 +239,18 @@ impl Fetcher {
     ) -> (FetchResult, Next) {
         let (request, began) = (&*fetch.request, Instant::now());
         let body = &mut fetched.response.body;
-        let whole = match timeout_at(began + MOMENT, self.buffer(body, request.route.max_body()))
-            .await
-        {
-            Ok(Ok(Buffered::Complete)) => Some(whole_body(&mut fetched)),
-            Ok(Ok(Buffered::TooLarge)) => return self.pass_on(fetch, fetched, Reason::TooLarge),
-            Ok(Ok(Buffered::NoRoom)) => return self.pass_on(fetch, fetched, Reason::BuffersFull),
-            Ok(Err(error)) => return self.fail(fetch, error),
-            Err(_) => None,
-        };
+        let whole =
+            match timeout_at(began + MOMENT, self.buffer(body, request.route.max_body())).await {
+                Ok(Ok(Buffered::Complete)) => Some(fetched.whole_body()),
+                Ok(Ok(Buffered::TooLarge)) => {
+                    return ended(self.unstored.pass_on(fetch, fetched, Reason::TooLarge));
+                }
+                Ok(Ok(Buffered::NoRoom)) => {
+                    return ended(self.unstored.pass_on(fetch, fetched, Reason::BuffersFull));
+                }
+                Ok(Err(error)) => return ended(self.unstored.fail(fetch, error)),
+                Err(_) => None,
+            };
         let Fetched { mut response, confirmed, started } = fetched;
         let is_whole = whole.is_some();
         let Made { entry, withheld } =
@@ -313,17 +304,21 @@ impl Fetcher {
         });
         let (end, change) = match read.await.unwrap_or(Err(NotStored::Because(Reason::Stream))) {
             Ok(()) => {
-                let entry =
-                    Arc::new(head.with_body(filling.into_whole(), self.clock.now() - started));
+                let entry = Arc::new(
+                    head.with_body(filling.into_whole(&self.budget), self.clock.now() - started),
+                );
                 (Ok(entry.clone()), self.keep(fetch, entry))
             }
             Err(failed @ NotStored::Failed(error)) => {
                 filling.fail(error);
-                (Err(failed), self.back_off(fetch, error, None))
+                (Err(failed), self.unstored.back_off(fetch, error, None))
             }
             Err(unstored @ NotStored::Because(reason)) => {
                 tokio::spawn(filling.relay(limit, self.budget.clone()));
-                (Err(unstored), self.mark_unstorable(fetch, head.envelope.status, reason).1)
+                (
+                    Err(unstored),
+                    self.unstored.mark_unstorable(fetch, head.envelope.status, reason).1,
+                )
             }
         };
         let _ = waiters.send(end);
@@ -335,131 +330,6 @@ impl Fetcher {
         self.l1.insert(&entry, request, self.clock.now());
         self.markers.settle(request, fetch.lookup.place(request), entry.envelope.terms.audience);
         Change::Store(entry)
-    }
-
-    /// Gives an unstorable response to the request that it was fetched for.
-    fn pass_on(&self, fetch: &Fetch, fetched: Fetched, reason: Reason) -> (FetchResult, Next) {
-        let (marker, change) = self.mark_unstorable(fetch, fetched.response.head.status, reason);
-        let own = self.for_its_client(fetch, fetched, reason).into();
-        (FetchResult::Private { own, marker, is_part_of_storable: false }, Next::Tell(change))
-    }
-
-    /// Has later requests skip the queue, and ends the stored copy if it should. Gives the marker
-    /// for those who are waiting now.
-    fn mark_unstorable(
-        &self,
-        fetch: &Fetch,
-        status: StatusCode,
-        reason: Reason,
-    ) -> (Option<Marker>, Change) {
-        let (request, marker) =
-            (&*fetch.request, self.marker(fetch, MarkerKind::HitForMiss { reason }));
-        // These answer one request's range, conditions or head, and say nothing about the next.
-        if matches!(status.as_u16(), 412 | 416 | 417 | 431)
-            || matches!(fetch.sharing, Sharing::Never(_))
-        {
-            return (None, Change::None);
-        }
-        // There may be room for the next request, but hardly for those that are waiting.
-        if reason == Reason::BuffersFull {
-            return (Some(marker), Change::None);
-        }
-        let displaces = storability::displaces(fetch, status);
-        if displaces {
-            self.l1.remove_answers_to(request);
-        }
-        self.markers.write(request, fetch.lookup.place(request), marker);
-        (Some(marker), Change::Mark { marker, displaces })
-    }
-
-    fn for_its_client(&self, fetch: &Fetch, mut fetched: Fetched, reason: Reason) -> Served {
-        let outcome = Outcome::Uncached {
-            why: fetch.lookup.why,
-            reason,
-            header: storability::header_to_blame(
-                &fetch.request,
-                &fetched.response.head.headers,
-                reason,
-            ),
-        };
-        if fetched.confirmed.is_some() {
-            let (body, storable) =
-                (whole_body(&mut fetched), Storable::for_one_use(fetched.response.meaning));
-            let Made { entry, withheld } =
-                make_entry(fetch, &mut fetched.response, Some(body), storable, 0);
-            return Served::Entry { entry: Arc::new(entry), outcome, withheld };
-        }
-        let mut answer = Answer::relayed(fetched.response, outcome);
-        if fetch.mode != FetchMode::AsAsked {
-            // The origin was not given the client's conditions, so they are met here.
-            answer.meet_conditions(&fetch.request.headers);
-        }
-        Served::Answer(answer)
-    }
-
-    /// Gives an origin's error to its client, and a copy to the waiters if they may see it.
-    async fn pass_on_failure(
-        &self,
-        fetch: &Fetch,
-        Fetched { mut response, .. }: Fetched,
-    ) -> (FetchResult, Next) {
-        let error = Error::OriginFailed { status: response.head.status.as_u16() };
-        // Reading a short body to its end also saves its connection for the next call.
-        let page = match timeout(MOMENT, response.body.buffer(SMALL_BODY)).await {
-            Ok(Err(broken)) => return self.fail(fetch, broken),
-            Ok(Ok(Buffered::Complete))
-                if fetch.sharing == Sharing::Flight && fetch.method() == Method::GET =>
-            {
-                storability::judge_error_page(&fetch.request, &response)
-            }
-            _ => None,
-        };
-        let page = page.map(|storable| {
-            let body = Bytes::copy_from_slice(response.body.buffered());
-            Arc::new(make_entry(fetch, &mut response, Some(body), storable, 0).entry)
-        });
-        let change = self.back_off(fetch, error, response.retry_after);
-        let own = Served::Answer(Answer::relayed(
-            response,
-            Outcome::Failed { why: Some(fetch.lookup.why), error },
-        ));
-        let concerns = Some(fetch.request.caller.needs);
-        (FetchResult::Failed { error, own: own.into(), concerns, page }, Next::Tell(change))
-    }
-
-    fn fail(&self, fetch: &Fetch, error: Error) -> (FetchResult, Next) {
-        if error.is_origin_failure() {
-            let result = FetchResult::failed(error, Some(fetch.request.caller.needs));
-            return (result, Next::Tell(self.back_off(fetch, error, None)));
-        }
-        // A refresh or a warm job was refused, but a client's request may be admitted: let waiters retry.
-        (
-            FetchResult::failed(error, fetch.request.is_for_client().then_some(Audience::Plain)),
-            Next::default(),
-        )
-    }
-
-    /// Requests that go alone do not back each other off: the breaker is there for them.
-    fn back_off(&self, fetch: &Fetch, error: Error, asked: Option<Millis>) -> Change {
-        if fetch.sharing != Sharing::Flight {
-            return Change::None;
-        }
-        let (request, place) = (&*fetch.request, fetch.lookup.place(&fetch.request));
-        let in_a_row =
-            self.markers.failures_in_a_row(request, place, self.clock.now()).saturating_add(1);
-        let marker =
-            self.marker(fetch, MarkerKind::Backoff { error, in_a_row, asked: asked.unwrap_or(0) });
-        self.markers.write(request, place, marker);
-        Change::Mark { marker, displaces: false }
-    }
-
-    fn marker(&self, fetch: &Fetch, kind: MarkerKind) -> Marker {
-        Marker {
-            kind,
-            needs: fetch.request.caller.needs,
-            written: self.clock.now(),
-            tick: fetch.began.tick,
-        }
     }
 }
 
@@ -473,9 +343,7 @@ async fn pass_guard(fetch: &Fetch) -> Result<Passed, Error> {
     Upstream::pass_guard(&fetch.request).await
 }
 
-fn whole_body(fetched: &mut Fetched) -> Bytes {
-    match &fetched.confirmed {
-        Some(confirmed) => confirmed.envelope.body.clone(),
-        None => fetched.response.body.take_buffer().freeze(),
-    }
+/// For a fetch that has no more body to read.
+fn ended((result, change): (FetchResult, Change)) -> (FetchResult, Next) {
+    (result, Next::Tell(change))
 }

@@ -114,10 +114,12 @@ impl BodyWriter {
     }
 
     /// Ends a body that is to be stored, and gives all of it.
-    pub fn into_whole(self) -> Bytes {
+    pub fn into_whole(self, budget: &Arc<Budget>) -> Bytes {
         self.change(|state| {
             state.end = Some(Ok(()));
-            state.freeze()
+            let whole = state.freeze();
+            state.chunks.iter_mut().for_each(|(_, chunk)| *chunk = budget.lend(chunk));
+            whole
         })
     }
 

@@ -49,7 +49,9 @@ impl Upstream {
             Purpose::Refresh | Purpose::Pin { .. } => Priority::Refresh,
             Purpose::Warm { .. } => Priority::Warm,
         };
-        let call = Call { method, url, headers, upload, priority, behalf: request.behalf() };
+        let caller = &|| route.headers.identity(&request.headers);
+        let call =
+            Call { method, url, headers, upload, priority, behalf: request.behalf(), caller };
         let mut response = route.endpoint.call(call).await?;
         let tags = tidy(request, &mut response.head.headers);
         if response.meaning == Meaning::Success && request.only_reads() {

@@ -2,6 +2,7 @@
 
 mod coalescer;
 pub mod markers;
+mod sharing;
 mod waiter;
 
 pub use waiter::Flights;

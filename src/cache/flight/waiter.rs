@@ -6,13 +6,13 @@
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use metrics::Gauge;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::coalescer::{Coalescer, Flight, FlightGuard, Joined};
-use super::markers::{Marker, MarkerKind};
+use super::markers::MarkerKind;
+use super::sharing;
 use crate::cache::fetch::{
     Fetch, FetchResult, Fetcher, Growing, NotStored, Progress, Sharing, Source,
 };
@@ -27,8 +27,6 @@ use crate::purge::Purged;
 
 /// A request that has been passed over by this many flights fetches for itself.
 const MAX_FLIGHTS: usize = 6;
-/// How many waiters give up on an unknown key at the first `collapse_timeout`.
-const FIRST_TO_LEAVE: u32 = 8;
 
 type Guard = FlightGuard<u128, Arc<Progress>, FetchResult>;
 
@@ -100,7 +98,11 @@ impl Flights {
         for round in 0..=MAX_FLIGHTS {
             waiter.may_share &= round < MAX_FLIGHTS;
             let (flight, own);
-            let result = match self.choose_sharing(waiter)? {
+            let sharing = match waiter.may_share {
+                true => sharing::choose(&self.fetcher, request, waiter.lookup)?,
+                false => Sharing::Local,
+            };
+            let result = match sharing {
                 Sharing::Flight => {
                     let Some(ended) = self.join(waiter).await else { continue };
                     flight = ended;
@@ -132,34 +134,6 @@ impl Flights {
         self.run_alone(fetch).await?.take_own().unwrap_or(Err(Error::OriginBroke.into()))
     }
 
-    fn choose_sharing(
-        &self,
-        Waiter { request, lookup, may_share, .. }: &Waiter,
-    ) -> Result<Sharing, Error> {
-        if !may_share {
-            return Ok(Sharing::Local);
-        }
-        // Such a request's response is likely to be its own, and so is its failure.
-        let is_personal =
-            request.caller.has_credentials() && !self.fetcher.is_known(request, lookup);
-        let now = self.fetcher.clock.now();
-        Ok(match self.marker(request, lookup, now) {
-            Some(Marker { kind: MarkerKind::HitForMiss { .. }, .. }) => Sharing::Local,
-            _ if is_personal => Sharing::Unannounced,
-            Some(backoff) => return Err(backoff.refusal(now)),
-            // What must be confirmed for each request cannot come from another's fetch.
-            None if lookup.prior.as_ref().is_some_and(|prior| prior.was_never_fresh()) => {
-                Sharing::Local
-            }
-            None if request.must_stay_head() => Sharing::Unannounced,
-            None => Sharing::Flight,
-        })
-    }
-
-    fn marker(&self, request: &CacheRequest, lookup: &Lookup, now: Millis) -> Option<Marker> {
-        self.fetcher.markers.active(request, lookup.place(request), &self.fetcher.fleet.marks, now)
-    }
-
     /// Waits for the key's flight, and starts it if there is none. Nothing if the wait is given up.
     async fn join(
         self: &Arc<Self>,
@@ -183,7 +157,7 @@ impl Flights {
         if !request.is_for_client() || self.fetcher.is_known(request, waiter.lookup) {
             flight.result().await;
         } else {
-            let patience = patience(request.route.settings.collapse_timeout, earlier);
+            let patience = sharing::patience(request.route.settings.collapse_timeout, earlier);
             waiter.may_share =
                 Box::pin(tokio::time::timeout(patience, flight.result())).await.is_ok();
         }
@@ -359,7 +333,7 @@ impl Flights {
         if usability == Usability::Fresh && !(is_hot && entry.is_near_expiry(now)) {
             return Some(entry);
         }
-        let marker = self.marker(request, lookup, now).map(|marker| marker.kind);
+        let marker = sharing::marker(&self.fetcher, request, lookup, now).map(|marker| marker.kind);
         // With no refresh to come, stale would be served for the whole of its window.
         if forwarding::forbids_storing(&request.headers)
             || request.must_stay_head()
@@ -464,13 +438,6 @@ impl Flights {
             false => Ok(run.await),
         }
     }
-}
-
-/// How long a waiter with `earlier` others before it waits on an unknown key. The fetch may be a
-/// long poll that nobody can share, or a slow origin that must not get everyone at once. So a few
-/// leave at the first `timeout`, and four times as many at each further one.
-fn patience(timeout: Duration, earlier: u32) -> Duration {
-    timeout * (1 + (3 * (earlier / FIRST_TO_LEAVE) + 1).ilog(4))
 }
 
 /// Another's failure, with the origin's own page if this request would have got the same.

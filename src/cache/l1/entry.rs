@@ -23,8 +23,6 @@ const REFRESH_PAUSE: Millis = 25;
 const LEAST_SPAN: Millis = 200;
 const CACHE_LINE: usize = 64;
 
-static SERIALS: AtomicU64 = AtomicU64::new(0);
-
 /// The body in each coding. An inner `None` is one that cannot be made.
 type Codings = [OnceLock<Option<Bytes>>; Coding::ALL.len()];
 
@@ -32,8 +30,6 @@ pub struct Entry {
     pub envelope: Envelope,
     /// The same on every node that has this copy.
     pub id: u64,
-    /// No other entry in this process has the same.
-    pub serial: u64,
     /// The names under which its route, its origin and its URL are purged.
     marks: [u64; 3],
     /// When its age was zero.
@@ -76,7 +72,6 @@ impl Entry {
         let codings = placing.earlier.filter(same_body).map(|earlier| earlier.codings.clone());
         Self {
             id: placing.id,
-            serial: SERIALS.fetch_add(1, Relaxed),
             marks,
             born: placing.arrived - envelope.terms.age_on_arrival,
             obtained: placing.obtained,

@@ -42,10 +42,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         draw: 0.5,
     };
     let stored = rules.terms(&response, &caller::HeaderRules::default().caller(&HeaderMap::new()));
-    let forbidden = fields::lists(&headers, "cache-control", "no-store") && !response.directives.targeted;
+    let forbidden = fields::lists(&headers, "cache-control", "no-store") && !response.directives.targeted
+        && !fields::lists(&headers, "cache-control", "must-understand");
     assert!(!(forbidden && stored.is_ok()));
 
-    if let Ok(vary) = vary::of(&headers, true) {
+    if let Ok(vary) = vary::of(&headers, true, &[]) {
         vary::variant(&vary, &headers);
     }
     let validators = Validators::from(|name| headers.get(name));

@@ -4,7 +4,7 @@
 use levee::model::Key;
 use levee::policy::location::{self, Mapping};
 use levee::policy::pattern::Patterns;
-use levee::policy::url::{QueryRules, UserUrl, normal_path};
+use levee::policy::url::{QueryRules, UserUrl, join, normal_path, path_forms, purge_form};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let members = [url::Url::parse("http://origin/base").unwrap()];
@@ -14,11 +14,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     assert!(!location::without_parameter(text, "k").contains("?k="));
 
     let Ok(typed) = UserUrl::parse(text) else { return };
-    assert_eq!(normal_path(&typed.path), typed.path);
+    let (spelled, normal) = path_forms(&typed.path);
+    assert_eq!(normal_path(&normal), normal);
+    assert_eq!(purge_form(&spelled), purge_form(&normal));
     let rules = QueryRules { ignored: Patterns::new(vec!["u*".into()]), sort: true };
-    let url = rules.url(&typed.path, typed.query.as_deref());
-    let sent = mapping.at_origin(&url, members[0].clone());
-    assert_eq!(&sent.as_str()["http://origin/base".len()..], levee::policy::url::strip_segments(&url, "/v1").unwrap_or(&url));
+    let url = join(&spelled, typed.query.as_deref().and_then(|query| rules.apply(query)).as_deref());
+    let whole = Mapping { strip_prefix: "", ..mapping };
+    assert_eq!(whole.at_origin(&url), format!("/base{url}"));
     let site = typed.authority.unwrap_or_default();
     let key = Key::new(1, &site, &[&url], None);
     assert_eq!((key.parts().site, key.parts().url), (site.as_str(), url.as_str()));

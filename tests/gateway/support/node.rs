@@ -1,5 +1,6 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::process::Command;
 
 use levee::app::Node;
 use levee::config::Sources;
@@ -138,10 +139,27 @@ impl Levee {
     pub async fn spawn(toml: &str, environment: &[(&str, &str)]) -> Self {
         let (folder, sources) = prepare(toml, &[]);
         let mut command = super::levee(folder.path());
-        command
-            .args(["serve", "--config", "levee.toml"])
-            .envs(sources.environment)
-            .envs(environment.iter().copied());
+        command.envs(environment.iter().copied());
+        Self::serve(command, folder, sources).await
+    }
+
+    /// By way of a shell `script`, which gets the program as `$0` and its arguments as `$@`.
+    pub async fn spawn_through(script: &str, toml: &str) -> Self {
+        let (folder, sources) = prepare(toml, &[]);
+        let mut shell = Command::new("sh");
+        shell
+            .current_dir(folder.path())
+            .args(["-c", script])
+            .arg(super::levee(folder.path()).get_program());
+        Self::serve(shell, folder, sources).await
+    }
+
+    async fn serve(mut command: Command, folder: TempDir, mut sources: Sources) -> Self {
+        // A test's own variables win.
+        sources
+            .environment
+            .retain(|(name, _)| command.get_envs().all(|(set, _)| set != name.as_str()));
+        command.args(["serve", "--config", "levee.toml"]).envs(sources.environment);
         let process = Process::start(command);
         let (address, admin_address) = process.addresses().await;
         Self { address, admin_address, process: Some(process), node: None, folder }

@@ -7,9 +7,12 @@ use tempfile::NamedTempFile;
 
 use super::eventually;
 
-/// The built binary, with `home` as its working directory and its home.
+/// The built binary, with `home` as its working directory and its home. `LEVEE_UNDER_TEST`
+/// names another, to see whether a test finds a fault in an earlier release.
 pub fn levee(home: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_levee"));
+    let mut command = Command::new(
+        std::env::var_os("LEVEE_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_levee").into()),
+    );
     command.env_clear().env("HOME", home).current_dir(home);
     command
 }
@@ -57,6 +60,24 @@ impl Process {
 
     pub fn signal(&self, name: &str) {
         signal(name, self.id());
+    }
+
+    /// The most bytes that it has had resident.
+    pub fn peak_memory(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
+    }
+
+    /// The processor time of the threads whose names start with `name`.
+    pub fn processor_ticks(&self, name: &str) -> u64 {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let stats = threads
+            .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("stat")).ok());
+        let ticks = |stat: String| {
+            stat.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>()
+        };
+        stats.filter(|stat| stat.contains(&format!("({name}"))).map(ticks).sum()
     }
 
     pub fn output(&self) -> String {

@@ -1,10 +1,20 @@
+{{- $hasRedis := or .Values.redis.existingSecret (dig "redis" "url" "" .Values.config) }}
+{{- range .Values.env }}{{ if eq .name "LEVEE__REDIS__URL" }}{{ $hasRedis = true }}{{ end }}{{ end }}
+{{- if and (gt (int .Values.replicas) 1) (not $hasRedis) }}
+{{- fail "without Redis, a purge would reach only one of the replicas: set redis.existingSecret, or replicas=1" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "levee.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if $hasRedis }}
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+    {{- else }}
+    # An old and a new pod side by side would not hear each other's purges.
+    type: Recreate
+    {{- end }}
   selector:
     matchLabels: {{- include "levee.selector" . | nindent 6 }}
   template:
