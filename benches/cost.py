@@ -29,9 +29,7 @@ BUILDS: list[tuple[str, Path | None]] = [("", None), (", plain build", PLAIN)]
 Cast = Callable[[Lab, Server, Server], list[Server]]
 
 
-def ours(
-    lab: Lab, origin: Server, redis: Server | None, top: str = "", route: str = ""
-) -> list[Server]:
+def ours(lab: Lab, origin: Server, redis: Server | None, top: str = "", route: str = "") -> list[Server]:
     name = "Levee" if redis else "Levee, no Redis"
     return [
         lab.levee(origin, redis, top, route=route, name=name + kind, program=program)
@@ -41,12 +39,7 @@ def ours(
 
 def everyone(bare: int = 0) -> Cast:
     def cast(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-        servers = [
-            *ours(lab, origin, redis),
-            lab.nginx(origin),
-            lab.haproxy(origin),
-            lab.varnish(origin),
-        ]
+        servers = [*ours(lab, origin, redis), lab.nginx(origin), lab.haproxy(origin), lab.varnish(origin)]
         return servers + ([lab.bare("socket", bare)] if bare else [])
 
     return cast
@@ -58,10 +51,7 @@ def with_nginx(lab: Lab, origin: Server, redis: Server) -> list[Server]:
 
 def over_http2(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     peers = [lab.nginx(origin), lab.haproxy(origin)]
-    return [
-        *ours(lab, origin, redis),
-        *(replace(peer, port=peer.second_port) for peer in peers),
-    ]
+    return [*ours(lab, origin, redis), *(replace(peer, port=peer.second_port) for peer in peers)]
 
 
 def without_l1(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -69,10 +59,7 @@ def without_l1(lab: Lab, origin: Server, redis: Server) -> list[Server]:
 
 
 def also_alone(cast: Cast) -> Cast:
-    return lambda lab, origin, redis: [
-        *cast(lab, origin, redis),
-        *ours(lab, origin, None),
-    ]
+    return lambda lab, origin, redis: [*cast(lab, origin, redis), *ours(lab, origin, None)]
 
 
 def also_bare_proxy(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -80,23 +67,15 @@ def also_bare_proxy(lab: Lab, origin: Server, redis: Server) -> list[Server]:
 
 
 def compressing(lab: Lab, origin: Server, redis: Server) -> list[Server]:
-    return [
-        *ours(lab, origin, redis),
-        lab.nginx(origin, "gzip on; gzip_types application/json;"),
-    ]
+    return [*ours(lab, origin, redis), lab.nginx(origin, "gzip on; gzip_types application/json;")]
 
 
 def over_tls(lab: Lab, origin: Server, redis: Server) -> list[Server]:
     cert, key = lab.certificate()
     nginx = lab.nginx(
-        origin,
-        f"ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;",
-        "ssl",
+        origin, f"ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3;", "ssl"
     )
-    return [
-        *ours(lab, origin, redis, f'tls = {{ cert = "{cert}", key = "{key}" }}'),
-        nginx,
-    ]
+    return [*ours(lab, origin, redis, f'tls = {{ cert = "{cert}", key = "{key}" }}'), nginx]
 
 
 def many_routes(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -106,10 +85,7 @@ def many_routes(lab: Lab, origin: Server, redis: Server) -> list[Server]:
         for n, prefix in enumerate(prefixes)
     )
     places = (f"location {prefix} {{ proxy_pass http://api; }}" for prefix in prefixes)
-    return [
-        *ours(lab, origin, redis, route="".join(routes)),
-        lab.nginx(origin, "".join(places)),
-    ]
+    return [*ours(lab, origin, redis, route="".join(routes)), lab.nginx(origin, "".join(places))]
 
 
 def on_every_core(lab: Lab, origin: Server, redis: Server) -> list[Server]:
@@ -121,66 +97,26 @@ SMALL = Load("/fresh/1024/")
 WORKLOADS: dict[str, tuple[str, Load, Cast]] = {
     "hit": ("L1 hit, 1 KiB", SMALL, everyone(1024)),
     "large": ("L1 hit, 64 KiB", Load("/fresh/65536/"), everyone(65536)),
-    "zipf": (
-        "L1 hit, 2 KiB, 50,000 Zipf keys",
-        Load("/fresh/2048/", "zipf", KEYS),
-        everyone(2048),
-    ),
+    "zipf": ("L1 hit, 2 KiB, 50,000 Zipf keys", Load("/fresh/2048/", "zipf", KEYS), everyone(2048)),
     "http2": ("L1 hit, HTTP/2", replace(SMALL, http2=True), over_http2),
-    "l2": (
-        "L2 hit, 2 KiB (nginx: its local hit)",
-        Load("/fresh/2048/", "cycle", KEYS),
-        without_l1,
-    ),
-    "miss": (
-        "Stored miss, 1 KiB",
-        Load("/fresh/1024/", "distinct"),
-        also_alone(everyone()),
-    ),
-    "large-miss": (
-        "Stored miss, 64 KiB",
-        Load("/fresh/65536/", "distinct"),
-        also_alone(with_nginx),
-    ),
+    "l2": ("L2 hit, 2 KiB (nginx: its local hit)", Load("/fresh/2048/", "cycle", KEYS), without_l1),
+    "miss": ("Stored miss, 1 KiB", Load("/fresh/1024/", "distinct"), also_alone(everyone())),
+    "large-miss": ("Stored miss, 64 KiB", Load("/fresh/65536/", "distinct"), also_alone(with_nginx)),
     "uncacheable": ("Uncacheable, 1 KiB", Load("/private/1024/"), also_bare_proxy),
-    "write": (
-        "A write, which Levee also purges",
-        Load("/write/", "distinct", method="PUT"),
-        with_nginx,
-    ),
-    "vary": (
-        "Hit with Vary",
-        Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}),
-        with_nginx,
-    ),
+    "write": ("A write, which Levee also purges", Load("/write/", "distinct", method="PUT"), with_nginx),
+    "vary": ("Hit with Vary", Load("/vary/1024/", headers={"Accept-Language": "en-GB,en;q=0.9"}), with_nginx),
     "gzip": (
         "Hit, gzip of 2 KiB",
         Load("/fresh/2048/", headers={"Accept-Encoding": "gzip, deflate"}),
         compressing,
     ),
-    "304": (
-        "Hit, 304",
-        replace(SMALL, headers={"If-None-Match": "the origin's"}),
-        with_nginx,
-    ),
+    "304": ("Hit, 304", replace(SMALL, headers={"If-None-Match": "the origin's"}), with_nginx),
     "tls": ("Hit, TLS 1.3", replace(SMALL, scheme="https"), over_tls),
     "routes": ("Hit, 500 routes", Load("/fresh/1024/service-377/"), many_routes),
-    "browser": (
-        "Hit, a browser's headers",
-        replace(SMALL, headers=BROWSER),
-        with_nginx,
-    ),
-    "close": (
-        "Hit, on a new connection",
-        replace(SMALL, headers={"Connection": "close"}),
-        with_nginx,
-    ),
+    "browser": ("Hit, a browser's headers", replace(SMALL, headers=BROWSER), with_nginx),
+    "close": ("Hit, on a new connection", replace(SMALL, headers={"Connection": "close"}), with_nginx),
     "cores-hit": ("Every core: hit", SMALL, on_every_core),
-    "cores-miss": (
-        "Every core: stored miss",
-        Load("/fresh/1024/", "distinct"),
-        on_every_core,
-    ),
+    "cores-miss": ("Every core: stored miss", Load("/fresh/1024/", "distinct"), on_every_core),
 }
 
 
@@ -199,20 +135,13 @@ def answered(server: Server, result: Run) -> int:
     return result.requests
 
 
-def unbroken_run(
-    lab: Lab, server: Server, redis: Server, load: Load
-) -> tuple[Run, list[float]]:
+def unbroken_run(lab: Lab, server: Server, redis: Server, load: Load) -> tuple[Run, list[float]]:
     def counts() -> list[float]:
-        return [
-            redis.cpu_seconds() * 1e6,
-            redis_commands(redis, "eval"),
-            redis_commands(redis),
-        ]
+        return [redis.cpu_seconds() * 1e6, redis_commands(redis, "eval"), redis_commands(redis)]
 
     before, result = counts(), run(lab, server.port, load, 1)
     return result, [
-        (after - earlier) / answered(server, result)
-        for after, earlier in zip(counts(), before, strict=True)
+        (after - earlier) / answered(server, result) for after, earlier in zip(counts(), before, strict=True)
     ]
 
 
@@ -222,9 +151,7 @@ def measure(load: Load, cast: Cast, seconds: int) -> dict[str, Figures]:
         servers = cast(lab, origin, redis)
         if "If-None-Match" in load.headers:
             with OPENER.open(f"http://127.0.0.1:{origin.port}{load.path}1") as response:
-                load = replace(
-                    load, headers={"If-None-Match": response.headers["etag"]}
-                )
+                load = replace(load, headers={"If-None-Match": response.headers["etag"]})
         can_fill = load.scheme == "http" and load.method == "GET" and not load.http2
         for server in servers:
             if can_fill and server.name != "bare socket":
@@ -239,9 +166,7 @@ def measure(load: Load, cast: Cast, seconds: int) -> dict[str, Figures]:
         figures = {}
         for server, own in zip(servers, micros, strict=True):
             result, of_redis = unbroken_run(lab, server, redis, load)
-            figures[server.name] = Figures(
-                own, result.requests / result.seconds, result.p99_ms, of_redis
-            )
+            figures[server.name] = Figures(own, result.requests / result.seconds, result.p99_ms, of_redis)
         return figures
 
 
@@ -270,21 +195,10 @@ def main(only: list[str], seconds: int) -> dict[str, dict[str, float]]:
         redis_rows.append([title, redis_micros, f"{trips:.2f}", commands])
     table(
         "Processor time",
-        [
-            "Workload",
-            "Server",
-            "µs a request",
-            "Over Levee's",
-            "Requests a second",
-            "p99 ms",
-        ],
+        ["Workload", "Server", "µs a request", "Over Levee's", "Requests a second", "p99 ms"],
         rows,
     )
-    table(
-        "Redis, for each of Levee's requests",
-        ["Workload", "µs", "Round trips", "Commands"],
-        redis_rows,
-    )
+    table("Redis, for each of Levee's requests", ["Workload", "µs", "Round trips", "Commands"], redis_rows)
     return micros
 
 
@@ -292,28 +206,13 @@ def compare(only: list[str], seconds: int, programs: list[Path]) -> None:
     """Prints each workload's time for several builds of Levee, with the peers left out."""
 
     def without_peers(cast: Cast) -> Cast:
-        return lambda lab, origin, redis: [
-            it for it in cast(lab, origin, redis) if "Levee" in it.name
-        ]
+        return lambda lab, origin, redis: [it for it in cast(lab, origin, redis) if "Levee" in it.name]
 
     BUILDS[:] = [(f" ({program})", program) for program in programs]
     rows: list[list[object]] = []
     for title, load, cast in (WORKLOADS[name] for name in only):
-        micros = [
-            figures.micros
-            for figures in measure(load, without_peers(cast), seconds).values()
-        ]
+        micros = [figures.micros for figures in measure(load, without_peers(cast), seconds).values()]
         for start in range(0, len(micros), len(programs)):
             first, *others = micros[start : start + len(programs)]
-            rows.append(
-                [
-                    title + ", no Redis" * (start > 0),
-                    first,
-                    *(f"{it / first:.2f}" for it in others),
-                ]
-            )
-    table(
-        "µs a request, and the others over that",
-        ["Workload", *(it.name for it in programs)],
-        rows,
-    )
+            rows.append([title + ", no Redis" * (start > 0), first, *(f"{it / first:.2f}" for it in others)])
+    table("µs a request, and the others over that", ["Workload", *(it.name for it in programs)], rows)

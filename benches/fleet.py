@@ -36,29 +36,18 @@ async def connect(nodes: list[Server], count: int) -> list[Client]:
     return [await Client.to(nodes[number % len(nodes)].port) for number in range(count)]
 
 
-async def send_all(
-    nodes: list[Server], paths: list[str], clients: int
-) -> list[Response]:
+async def send_all(nodes: list[Server], paths: list[str], clients: int) -> list[Response]:
     async def share(client: Client, own: list[str]) -> list[Response]:
         return [await client.send(path) for path in own]
 
-    shares = [
-        share(client, paths[at::clients])
-        for at, client in enumerate(await connect(nodes, clients))
-    ]
-    return [
-        response
-        for responses in await asyncio.gather(*shares)
-        for response in responses
-    ]
+    shares = [share(client, paths[at::clients]) for at, client in enumerate(await connect(nodes, clients))]
+    return [response for responses in await asyncio.gather(*shares) for response in responses]
 
 
 async def stampede(nodes: list[Server], origin: Server) -> list[object]:
     clients, fetches, slowest = await connect(nodes, 300), [], []
     for key in range(5):
-        responses = await asyncio.gather(
-            *(client.send(f"/100/200/60/cold-{key}") for client in clients)
-        )
+        responses = await asyncio.gather(*(client.send(f"/100/200/60/cold-{key}") for client in clients))
         fetches.append(len(calls(origin)))
         slowest.append(max(response.seconds for response in responses))
     return [max(fetches), f"{median(slowest) / 0.1:.2f}"]
@@ -74,14 +63,8 @@ async def hot_expiry(nodes: list[Server], origin: Server) -> list[object]:
         while time.monotonic() < end:
             response = await client.send(path)
             # The body is the time at which the origin was called, and it answers 0.2 s later.
-            is_stale = (
-                time.time() - float(response.body) > 2.2 or "ttl=-" in response.head
-            )
-            seen.update(
-                requests=1,
-                waited=response.seconds > 0.05 or "fwd=" in response.head,
-                stale=is_stale,
-            )
+            is_stale = time.time() - float(response.body) > 2.2 or "ttl=-" in response.head
+            seen.update(requests=1, waited=response.seconds > 0.05 or "fwd=" in response.head, stale=is_stale)
             await asyncio.sleep(0.02)
 
     await asyncio.gather(*map(steady, clients))
@@ -91,14 +74,8 @@ async def hot_expiry(nodes: list[Server], origin: Server) -> list[object]:
 async def junk_flood(nodes: list[Server], origin: Server) -> list[object]:
     is_guarded = nodes[0].name == "Levee"
     if is_guarded:
-        nodes[0].admin(
-            "PUT",
-            "/v1/guards/api",
-            "".join(f"0/200/60/{n}\n" for n in range(100_000)).encode(),
-        )
-    await send_all(
-        nodes, [f"/0/404/-/{random.getrandbits(64)}" for _ in range(20_000)], 60
-    )
+        nodes[0].admin("PUT", "/v1/guards/api", "".join(f"0/200/60/{n}\n" for n in range(100_000)).encode())
+    await send_all(nodes, [f"/0/404/-/{random.getrandbits(64)}" for _ in range(20_000)], 60)
     reached = len(calls(origin))
     known = await send_all(nodes, [f"/0/200/60/{n}" for n in range(0, 100_000, 20)], 60)
     return [reached, sum(response.status != 200 for response in known)]
@@ -110,10 +87,7 @@ async def failing_origin(nodes: list[Server], origin: Server) -> list[object]:
 
 
 def compare(
-    title: str,
-    columns: list[str],
-    scenario: Callable[[list[Server], Server], object],
-    route: str = "",
+    title: str, columns: list[str], scenario: Callable[[list[Server], Server], object], route: str = ""
 ) -> None:
     rows: list[list[object]] = []
     for kind in KINDS:
@@ -133,10 +107,7 @@ def rate_limit() -> None:
         def flood(name: str, targets: list[Server]) -> list[object]:
             calls(origin)
             started = time.time()
-            for wrk in [
-                start(lab, node.port, Load("/0/200/60/", "distinct"), 6, 100)
-                for node in targets
-            ]:
+            for wrk in [start(lab, node.port, Load("/0/200/60/", "distinct"), 6, 100) for node in targets]:
                 wrk.finish()
             seconds = Counter(int(called - started) for called in calls(origin))
             time.sleep(2.5)
@@ -145,11 +116,7 @@ def rate_limit() -> None:
         rows = [flood("All three nodes", nodes), flood("One node of three", nodes[:1])]
         redis.stop()
         rows.append(flood("All three, Redis killed", nodes))
-    table(
-        "A flood of distinct keys with rate = 200",
-        ["Flood on", "Fewest calls in a second", "Most"],
-        rows,
-    )
+    table("A flood of distinct keys with rate = 200", ["Flood on", "Fewest calls in a second", "Most"], rows)
 
 
 SCENARIOS: dict[str, Callable[[], None]] = {
@@ -170,9 +137,7 @@ SCENARIOS: dict[str, Callable[[], None]] = {
         "guard = { capacity = 100000 }",
     ),
     "failing": lambda: compare(
-        "3,000 distinct requests to an origin that answers 500",
-        ["Reached the origin"],
-        failing_origin,
+        "3,000 distinct requests to an origin that answers 500", ["Reached the origin"], failing_origin
     ),
     "rate": rate_limit,
 }

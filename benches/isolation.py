@@ -13,9 +13,7 @@ from servers import Lab, Server, fetch
 MIB = 1 << 20
 
 
-async def download(
-    port: int, path: str, pause: float = 0, headers: str = ""
-) -> tuple[float, float, int]:
+async def download(port: int, path: str, pause: float = 0, headers: str = "") -> tuple[float, float, int]:
     """The seconds to the body's first byte and to its last, and its size. It pauses after each 16 KiB."""
     loop, began = asyncio.get_running_loop(), time.monotonic()
     first, size, head = 0.0, 0, b""
@@ -24,9 +22,7 @@ async def download(
         if pause:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
         await loop.sock_connect(connection, ("127.0.0.1", port))
-        request = (
-            f"GET {path} HTTP/1.1\r\nhost: a\r\nconnection: close\r\n{headers}\r\n"
-        )
+        request = f"GET {path} HTTP/1.1\r\nhost: a\r\nconnection: close\r\n{headers}\r\n"
         await loop.sock_sendall(connection, request.encode())
         while piece := await loop.sock_recv(connection, 16384 if pause else MIB):
             if not first:
@@ -40,38 +36,18 @@ async def download(
 
 def slow_body() -> None:
     async def crowd(server: Server) -> list[tuple[float, float, int]]:
-        return await asyncio.gather(
-            *(download(server.port, "/drip/5/3") for _ in range(50))
-        )
+        return await asyncio.gather(*(download(server.port, "/drip/5/3") for _ in range(50)))
 
     rows: list[list[object]] = []
     with Lab() as lab:
         origin = lab.slow_origin()
-        for server in [
-            lab.levee(origin, lab.redis()),
-            lab.nginx(origin),
-            lab.varnish(origin),
-        ]:
+        for server in [lab.levee(origin, lab.redis()), lab.nginx(origin), lab.varnish(origin)]:
             firsts, lasts, sizes = zip(*asyncio.run(crowd(server)), strict=True)
             whole = sum(size == 5 * MIB for size in sizes)
-            rows.append(
-                [
-                    server.name,
-                    len(calls(origin)),
-                    f"{max(firsts):.2f}",
-                    f"{max(lasts):.2f}",
-                    whole,
-                ]
-            )
+            rows.append([server.name, len(calls(origin)), f"{max(firsts):.2f}", f"{max(lasts):.2f}", whole])
     table(
         "50 clients ask for one cold 5 MiB body that takes 3 s",
-        [
-            "Server",
-            "Origin fetches",
-            "Latest first byte, s",
-            "Latest last byte, s",
-            "Whole bodies",
-        ],
+        ["Server", "Origin fetches", "Latest first byte, s", "Latest last byte, s", "Whole bodies"],
         rows,
     )
 
@@ -88,18 +64,12 @@ def slow_readers() -> None:
             task.cancel()
 
     rows: list[list[object]] = []
-    for l1_mib, kind, is_shared in [
-        (64, "download", False),
-        (64, "chunked", True),
-        (256, "download", True),
-    ]:
+    for l1_mib, kind, is_shared in [(64, "download", False), (64, "chunked", True), (256, "download", True)]:
         with Lab() as lab:
             redis = lab.redis() if is_shared else None
             node = lab.levee(lab.slow_origin(), redis, f'l1.max_size = "{l1_mib}MiB"')
             asyncio.run(crowd(node, 150, kind))
-            bodies = {"download": "sized", "chunked": "chunked"}[
-                kind
-            ] + ", with Redis" * is_shared
+            bodies = {"download": "sized", "chunked": "chunked"}[kind] + ", with Redis" * is_shared
             rows.append([l1_mib, bodies, node.memory_mib("VmHWM"), 1.2 * l1_mib + 32])
     table(
         "150 clients read different 6 MiB entries at 200 KB/s",
@@ -108,9 +78,7 @@ def slow_readers() -> None:
     )
 
 
-def slowest_during(
-    node: Server, path: Callable[[int], str], work: Callable[[], object]
-) -> float:
+def slowest_during(node: Server, path: Callable[[int], str], work: Callable[[], object]) -> float:
     """The milliseconds of the slowest of the requests that are made, one by one, while `work` runs."""
     slowest, number = 0.0, 0
     with ThreadPoolExecutor(1) as pool:
@@ -118,10 +86,7 @@ def slowest_during(
         while not running.done():
             number += 1
             slowest = max(
-                slowest,
-                asyncio.run(
-                    download(node.port, path(number), 0, "accept-encoding: br\r\n")
-                )[1],
+                slowest, asyncio.run(download(node.port, path(number), 0, "accept-encoding: br\r\n"))[1]
             )
             time.sleep(0.005)
         running.result()
@@ -131,28 +96,18 @@ def slowest_during(
 def beside_work() -> None:
     with Lab(pin=False) as lab:
         node = lab.levee(lab.quick_origin(), lab.redis())
-        urls = "".join(
-            f"/fresh/100/warm-{number}\n" for number in range(1_000_000)
-        ).encode()
+        urls = "".join(f"/fresh/100/warm-{number}\n" for number in range(1_000_000)).encode()
 
         def compress() -> None:
             def one(number: int) -> object:
-                return fetch(
-                    node.port,
-                    f"/fresh/{MIB}/{number}",
-                    headers={"accept-encoding": "br"},
-                )
+                return fetch(node.port, f"/fresh/{MIB}/{number}", headers={"accept-encoding": "br"})
 
             with ThreadPoolExecutor(20) as pool:
                 list(pool.map(one, range(120)))
 
         def pin() -> None:
             for number in range(9900):
-                node.admin(
-                    "PUT",
-                    "/v1/pins",
-                    {"url": f"/fresh/100/pin-{number}", "every": "1h"},
-                )
+                node.admin("PUT", "/v1/pins", {"url": f"/fresh/100/pin-{number}", "every": "1h"})
 
         def warm() -> None:
             node.admin("POST", "/v1/warm", urls)
@@ -160,34 +115,15 @@ def beside_work() -> None:
 
         cases: list[tuple[str, str, Callable[[int], str], Callable[[], object]]] = [
             ("Nothing", "hit", lambda _: "/fresh/1024/hit", lambda: time.sleep(3)),
-            (
-                "20 clients have 1 MiB bodies made into brotli",
-                "miss",
-                "/fresh/2048/{}".format,
-                compress,
-            ),
+            ("20 clients have 1 MiB bodies made into brotli", "miss", "/fresh/2048/{}".format, compress),
             ("9,900 pins are made", "hit", lambda _: "/fresh/1024/hit", pin),
-            (
-                "A million URLs are sent to be warmed",
-                "hit",
-                lambda _: "/fresh/1024/hit",
-                warm,
-            ),
+            ("A million URLs are sent to be warmed", "hit", lambda _: "/fresh/1024/hit", warm),
         ]
         rows: list[list[object]] = [
-            [
-                name,
-                kind,
-                slowest_during(node, path, work),
-                int(node.metric("levee_redis_errors_total")),
-            ]
+            [name, kind, slowest_during(node, path, work), int(node.metric("levee_redis_errors_total"))]
             for name, kind, path, work in cases
         ]
-    table(
-        "Small requests beside other work",
-        ["Meanwhile", "Request", "Slowest, ms", "Redis errors"],
-        rows,
-    )
+    table("Small requests beside other work", ["Meanwhile", "Request", "Slowest, ms", "Redis errors"], rows)
 
 
 SCENARIOS: dict[str, Callable[[], None]] = {

@@ -26,11 +26,7 @@ class Load:
 
     def anew(self) -> "Load":
         """For the distinct pattern, the same load on keys that no run has used."""
-        return (
-            replace(self, keys=time.time_ns() // 1000 % 10**11)
-            if self.pattern == "distinct"
-            else self
-        )
+        return replace(self, keys=time.time_ns() // 1000 % 10**11) if self.pattern == "distinct" else self
 
 
 @dataclass
@@ -51,13 +47,9 @@ class Generator:
     def finish(self) -> Run:
         report = self.process.communicate()[0]
         if self.load.http2:
-            done, failed = map(
-                int, re.findall(r"(\d+) succeeded, (\d+) failed", report)[0]
-            )
+            done, failed = map(int, re.findall(r"(\d+) succeeded, (\d+) failed", report)[0])
             return Run(done, self.seconds, None, failed, 0)
-        requests, micros, p99, statuses, errors = map(
-            int, report.split("RESULT")[1].split()
-        )
+        requests, micros, p99, statuses, errors = map(int, report.split("RESULT")[1].split())
         return Run(requests, micros / 1e6, p99 / 1e3, statuses, errors)
 
 
@@ -65,46 +57,22 @@ def command_for(port: int, load: Load, seconds: int, connections: int) -> list[s
     site = f"{load.scheme}://127.0.0.1:{port}"
     if load.http2:
         return ["h2load", "-c16", "-m8", f"-D{seconds}", f"{site}{load.path}1"]
-    headers = [
-        word
-        for name, value in load.headers.items()
-        for word in ("-H", f"{name}: {value}")
-    ]
+    headers = [word for name, value in load.headers.items() for word in ("-H", f"{name}: {value}")]
     options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "10s", *headers]
     script = ["-s", str(ROOT / "benches/requests.lua")]
-    return [
-        "wrk",
-        *options,
-        *script,
-        site,
-        "--",
-        load.pattern,
-        str(load.keys),
-        load.path,
-        load.method,
-    ]
+    return ["wrk", *options, *script, site, "--", load.pattern, str(load.keys), load.path, load.method]
 
 
-def start(
-    lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS
-) -> Generator:
-    command = pinned(
-        lab.load_core, command_for(port, load.anew(), seconds, connections)
-    )
-    return Generator(
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True), load, seconds
-    )
+def start(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Generator:
+    command = pinned(lab.load_core, command_for(port, load.anew(), seconds, connections))
+    return Generator(subprocess.Popen(command, stdout=subprocess.PIPE, text=True), load, seconds)
 
 
-def run(
-    lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS
-) -> Run:
+def run(lab: Lab, port: int, load: Load, seconds: int, connections: int = CONNECTIONS) -> Run:
     return start(lab, port, load, seconds, connections).finish()
 
 
-def run_in_turns(
-    lab: Lab, ports: list[int], load: Load, seconds_each: int
-) -> list[Run]:
+def run_in_turns(lab: Lab, ports: list[int], load: Load, seconds_each: int) -> list[Run]:
     """One load generator for each port, all paused but one, so that a drift in the machine's speed hits all alike."""
     seconds = seconds_each * len(ports)
     end, generators = time.monotonic() + seconds, []
@@ -132,10 +100,7 @@ def run_in_turns(
 def fill(lab: Lab, port: int, path: str, keys: int) -> None:
     """Requests each of a load's keys once."""
     for first in range(1, keys + 1, 100_000):
-        urls = [
-            f"http://127.0.0.1:{port}{path}{key}"
-            for key in range(first, min(first + 100_000, keys + 1))
-        ]
+        urls = [f"http://127.0.0.1:{port}{path}{key}" for key in range(first, min(first + 100_000, keys + 1))]
         command = [
             "h2load",
             "--h1",
@@ -159,27 +124,19 @@ class Response:
 class Client:
     """One connection that is kept alive."""
 
-    def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
 
     @classmethod
     async def to(cls, port: int) -> "Client":
         return cls(*await asyncio.open_connection("127.0.0.1", port))
 
-    async def send(
-        self, path: str, method: str = "GET", headers: str = "", body: str = ""
-    ) -> Response:
+    async def send(self, path: str, method: str = "GET", headers: str = "", body: str = "") -> Response:
         started = time.perf_counter()
         length = f"content-length: {len(body)}\r\n" if body else ""
-        self.writer.write(
-            f"{method} {path} HTTP/1.1\r\nhost: bench\r\n{headers}{length}\r\n{body}".encode()
-        )
+        self.writer.write(f"{method} {path} HTTP/1.1\r\nhost: bench\r\n{headers}{length}\r\n{body}".encode())
         head = (await self.reader.readuntil(b"\r\n\r\n")).decode().lower()
-        received = await self.reader.readexactly(
-            int(head.split("content-length:")[1].split()[0])
-        )
+        received = await self.reader.readexactly(int(head.split("content-length:")[1].split()[0]))
         return Response(int(head[9:12]), head, received, time.perf_counter() - started)
 
 
@@ -187,10 +144,7 @@ def table(title: str, columns: list[str], rows: list[list[object]]) -> None:
     def line(cells: list[object]) -> str:
         return (
             "| "
-            + " | ".join(
-                f"{cell:.1f}" if isinstance(cell, float) else str(cell)
-                for cell in cells
-            )
+            + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells)
             + " |"
         )
 

@@ -14,21 +14,13 @@ from servers import OPTIMISED, ROOT, Lab, Server
 
 FOLDER = OPTIMISED.parent
 CURL = {"User-Agent": "curl/8.14.1", "Accept": "*/*"}
-APP = {
-    "User-Agent": "okhttp/5.1.0",
-    "Accept": "application/json",
-    "Accept-Encoding": "gzip",
-    "X-Trace": "1",
-}
+APP = {"User-Agent": "okhttp/5.1.0", "Accept": "application/json", "Accept-Encoding": "gzip", "X-Trace": "1"}
 MIX = [
     Load("/fresh/100/v1/users/", "zipf", 2000, CURL),
     Load("/fresh/3000/v1/search?sort=name&page=", "zipf", 500, APP),
     Load("/fresh/20000/v1/reports/", "cycle", 50),
     Load("/vary/3000/v1/articles/", "cycle", 100, {**APP, "Accept-Language": "fr"}),
-    Load(
-        "/fresh/3000/v1/etags/",
-        headers={**CURL, "If-Modified-Since": "Fri, 01 Jan 2100 00:00:00 GMT"},
-    ),
+    Load("/fresh/3000/v1/etags/", headers={**CURL, "If-Modified-Since": "Fri, 01 Jan 2100 00:00:00 GMT"}),
     Load("/fresh/3000/v1/streams/", http2=True),
     Load("/fresh/3000/v1/orders/", "distinct", headers=CURL),
     Load("/missing/v1/users/", "distinct", headers=APP),
@@ -48,36 +40,16 @@ def about_rustc(field: str) -> str:
 
 def profdata() -> str:
     """The profile's format is that of the compiler's own LLVM."""
-    bundled = (
-        Path(rustc("--print", "target-libdir").strip()).parent / "bin/llvm-profdata"
-    )
-    return (
-        str(bundled)
-        if bundled.exists()
-        else f"llvm-profdata-{about_rustc('LLVM version').split('.')[0]}"
-    )
+    bundled = Path(rustc("--print", "target-libdir").strip()).parent / "bin/llvm-profdata"
+    return str(bundled) if bundled.exists() else f"llvm-profdata-{about_rustc('LLVM version').split('.')[0]}"
 
 
 def build(flag: str) -> Path:
     # Naming the target keeps the flag away from build scripts.
     host = about_rustc("host")
     flags = "\x1f".join([*os.environ.get("RUSTFLAGS", "").split(), flag])
-    command = [
-        "cargo",
-        "build",
-        "--locked",
-        "--release",
-        "--target",
-        host,
-        "--target-dir",
-        str(FOLDER),
-    ]
-    subprocess.run(
-        command,
-        check=True,
-        cwd=ROOT,
-        env={**os.environ, "CARGO_ENCODED_RUSTFLAGS": flags},
-    )
+    command = ["cargo", "build", "--locked", "--release", "--target", host, "--target-dir", str(FOLDER)]
+    subprocess.run(command, check=True, cwd=ROOT, env={**os.environ, "CARGO_ENCODED_RUSTFLAGS": flags})
     return FOLDER / host / "release/levee"
 
 
@@ -109,9 +81,7 @@ def main() -> None:
     counts, profile = FOLDER / "counts", FOLDER / "levee.profdata"
     shutil.rmtree(counts, ignore_errors=True)
     train(build(f"-Cprofile-generate={counts}"))
-    subprocess.run(
-        [profdata(), "merge", "--output", str(profile), str(counts)], check=True
-    )
+    subprocess.run([profdata(), "merge", "--output", str(profile), str(counts)], check=True)
     OPTIMISED.unlink(missing_ok=True)
     shutil.copy(build(f"-Cprofile-use={profile}"), OPTIMISED)
     print(f"Built {OPTIMISED}")

@@ -16,9 +16,7 @@ def svg(micros: dict[str, dict[str, float]]) -> str:
         shapes.append(f'<text x="10" y="{y + 11}">{escape(workload)}</text>')
         for name, value in servers.items():
             width = BARS * value / max(servers.values())
-            colour = next(
-                colour for start, colour in COLOURS.items() if name.startswith(start)
-            )
+            colour = next(colour for start, colour in COLOURS.items() if name.startswith(start))
             shapes += [
                 f'<text x="{LEFT - 6}" y="{y + 11}" text-anchor="end">{escape(name)}</text>',
                 f'<rect x="{LEFT}" y="{y + 1}" width="{width:.0f}" height="{ROW - 3}" fill="{colour}"/>',
@@ -27,11 +25,4 @@ def svg(micros: dict[str, dict[str, float]]) -> str:
             y += ROW
         y += 10
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{y}" font-family="sans-serif" font-size="12">'
-    return "\n".join(
-        [
-            opening,
-            '<rect width="100%" height="100%" fill="white"/>',
-            *shapes,
-            "</svg>\n",
-        ]
-    )
+    return "\n".join([opening, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])

@@ -21,26 +21,12 @@ def main() -> None:
     listing = "; ".join(f"{part}: {' '.join(names)}" for part, names in PARTS.items())
     parser = argparse.ArgumentParser(description=__doc__, epilog=listing)
     parser.add_argument(
-        "names",
-        nargs="*",
-        default=["cost", "fleet", "isolation"],
-        help="parts or single benchmarks",
+        "names", nargs="*", default=["cost", "fleet", "isolation"], help="parts or single benchmarks"
     )
+    parser.add_argument("--seconds", type=int, default=5, help="each server's share of a workload's time")
+    parser.add_argument("--plot", type=Path, help="write the processor times to this SVG file")
     parser.add_argument(
-        "--seconds",
-        type=int,
-        default=5,
-        help="each server's share of a workload's time",
-    )
-    parser.add_argument(
-        "--plot", type=Path, help="write the processor times to this SVG file"
-    )
-    parser.add_argument(
-        "--compare",
-        type=Path,
-        nargs="+",
-        metavar="PROGRAM",
-        help="time these builds against the first",
+        "--compare", type=Path, nargs="+", metavar="PROGRAM", help="time these builds against the first"
     )
     options = parser.parse_args()
 
@@ -50,11 +36,7 @@ def main() -> None:
         parser.error(f"no benchmark is called {', '.join(unknown)}")
     workloads = [name for name in names if name in cost.WORKLOADS]
     if options.compare:
-        return cost.compare(
-            workloads,
-            options.seconds,
-            [program.resolve() for program in options.compare],
-        )
+        return cost.compare(workloads, options.seconds, [program.resolve() for program in options.compare])
     if workloads:
         micros = cost.main(workloads, options.seconds)
         if options.plot:

@@ -35,14 +35,10 @@ def memory() -> None:
     for size, workers in product([100, 2048, 65536, 1 << 20], [1, 8]):
         with Lab(pin=workers == 1) as lab:
             node = lab.levee(
-                lab.quick_origin(),
-                lab.redis(),
-                f'l1.max_size = "{limit}MiB"\nworkers = {workers}',
+                lab.quick_origin(), lab.redis(), f'l1.max_size = "{limit}MiB"\nworkers = {workers}'
             )
             idle = node.memory_mib()
-            while node.metric("levee_l1_evictions_total") <= node.metric(
-                "levee_l1_entries"
-            ):
+            while node.metric("levee_l1_evictions_total") <= node.metric("levee_l1_entries"):
                 run(lab, node.port, Load(f"/fresh/{size}/", "distinct"), 5)
             entries = node.metric("levee_l1_entries")
             overhead = (node.memory_mib() - idle) * 2**20 / entries - size
@@ -73,36 +69,22 @@ def many_entries() -> None:
             fill(lab, node.port, "/fresh/100/", keys)
             before = node.cpu_seconds()
             result = run(lab, node.port, Load("/fresh/100/", "cycle", keys), 10)
-            rows.append(
-                [
-                    f"{keys:,}",
-                    (node.cpu_seconds() - before) * 1e6 / result.requests,
-                    result.p99_ms,
-                ]
-            )
-    table(
-        "A 100-byte hit, with every entry asked for in turn",
-        ["Entries", "µs a request", "p99 ms"],
-        rows,
-    )
+            rows.append([f"{keys:,}", (node.cpu_seconds() - before) * 1e6 / result.requests, result.p99_ms])
+    table("A 100-byte hit, with every entry asked for in turn", ["Entries", "µs a request", "p99 ms"], rows)
 
 
 def connections() -> None:
     async def hold(node: Server) -> list[object]:
         before = node.memory_mib()
         clients = [await Client.to(node.port) for _ in range(10_000)]
-        statuses = [
-            (await client.send("/fresh/1024/1")).status for client in clients * 2
-        ]
+        statuses = [(await client.send("/fresh/1024/1")).status for client in clients * 2]
         return [
             len(clients),
             sum(status != 200 for status in statuses),
             (node.memory_mib() - before) * 1024 / len(clients),
         ]
 
-    resource.setrlimit(
-        resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Lab() as lab:
         row = asyncio.run(hold(lab.levee(lab.quick_origin(), lab.redis())))
     table("Open connections", ["Connections", "Errors", "KiB each"], [row])
@@ -121,18 +103,9 @@ def streaming() -> None:
         ]:
             node = lab.levee(origin, None)
             before, started = node.memory_mib("VmHWM"), time.perf_counter()
-            curl = [
-                "curl",
-                "-sSf",
-                "--noproxy",
-                "*",
-                *arguments,
-                f"http://127.0.0.1:{node.port}{path}",
-            ]
+            curl = ["curl", "-sSf", "--noproxy", "*", *arguments, f"http://127.0.0.1:{node.port}{path}"]
             subprocess.run(curl, check=True, stdout=subprocess.DEVNULL)
-            rows.append(
-                [name, time.perf_counter() - started, node.memory_mib("VmHWM") - before]
-            )
+            rows.append([name, time.perf_counter() - started, node.memory_mib("VmHWM") - before])
     table("1 GiB through the gateway", ["", "Seconds", "MiB added"], rows)
 
 
@@ -177,11 +150,7 @@ def purge_time() -> None:
 def purge_storm() -> None:
     async def storm(nodes: list[Server], seconds: int) -> int:
         async def steady(number: int) -> int:
-            client, started, sent = (
-                await Client.to(nodes[number % 3].second_port),
-                time.monotonic(),
-                0,
-            )
+            client, started, sent = await Client.to(nodes[number % 3].second_port), time.monotonic(), 0
             while time.monotonic() < started + seconds:
                 sent += 1
                 name = f"/changed/{started}/{number}/{sent}"
@@ -202,24 +171,8 @@ def purge_storm() -> None:
             fill(lab, nodes[0].port, "/fresh/1024/", 10_000)
             misses = int(nodes[0].metric("levee_origin_calls_total") - before)
             marks = int(nodes[0].metric("levee_purge_marks"))
-            rows.append(
-                [
-                    minute,
-                    sent,
-                    misses,
-                    marks,
-                    nodes[0].memory_mib(),
-                    redis_memory_mib(redis),
-                ]
-            )
-    columns = [
-        "Minute",
-        "Purges",
-        "Misses of 10,000 unrelated keys",
-        "Marks",
-        "Node MiB",
-        "Redis MiB",
-    ]
+            rows.append([minute, sent, misses, marks, nodes[0].memory_mib(), redis_memory_mib(redis)])
+    columns = ["Minute", "Purges", "Misses of 10,000 unrelated keys", "Marks", "Node MiB", "Redis MiB"]
     table("1,000 URL purges and 200 tag purges a second, on 3 nodes", columns, rows)
 
 
@@ -227,10 +180,7 @@ def warm() -> None:
     with Lab(pin=False) as lab:
         origin, redis = lab.quick_origin(), lab.redis()
         nodes = [lab.levee(origin, redis) for _ in range(3)]
-        urls = lab.write(
-            "urls.txt",
-            "\ufeff" + "".join(f"/fresh/2048/{key}\r\n" for key in range(1, 20_001)),
-        )
+        urls = lab.write("urls.txt", "\ufeff" + "".join(f"/fresh/2048/{key}\r\n" for key in range(1, 20_001)))
         seconds = command(nodes[0], "warm", "--file", urls)
         for node in nodes:
             fill(lab, node.port, "/fresh/2048/", 20_000)
@@ -249,11 +199,7 @@ def guard() -> None:
         nodes = [lab.levee(origin, redis, route=settings) for _ in range(3)]
         before = nodes[1].memory_mib()
         seconds = command(
-            nodes[0],
-            "guard",
-            "load",
-            "api",
-            lab.write("ids", "".join(f"user-{n}\n" for n in range(10**7))),
+            nodes[0], "guard", "load", "api", lab.write("ids", "".join(f"user-{n}\n" for n in range(10**7)))
         )
         added = nodes[1].memory_mib() - before
         while (judged := nodes[1].metric("levee_guard_verdicts_total")) < 1_000_000:
@@ -271,19 +217,12 @@ def guard() -> None:
 def junk_and_hit_ratio() -> None:
     working_set = Load("/fresh/2048/", "zipf", 50_000)
     with Lab() as lab:
-        node = lab.levee(
-            lab.quick_origin(), None, top='l1.max_size = "64MiB"', route="ttl = 3600"
-        )
+        node = lab.levee(lab.quick_origin(), None, top='l1.max_size = "64MiB"', route="ttl = 3600")
 
         def hit_ratio(seconds: int) -> float:
             before = node.metric("levee_origin_calls_total", "success")
             result = run(lab, node.port, working_set, seconds, 16)
-            return (
-                100
-                - 100
-                * (node.metric("levee_origin_calls_total", "success") - before)
-                / result.requests
-            )
+            return 100 - 100 * (node.metric("levee_origin_calls_total", "success") - before) / result.requests
 
         hit_ratio(20)
         quiet, during = hit_ratio(10), []
@@ -308,11 +247,7 @@ def redis_outages() -> None:
         async def steady(number: int) -> None:
             client = await Client.to(nodes[number % 3].port)
             while running:
-                responses.append(
-                    await client.send(
-                        f"/5/200/60/{time.time_ns() // 10**7}-{number // 6}"
-                    )
-                )
+                responses.append(await client.send(f"/5/200/60/{time.time_ns() // 10**7}-{number // 6}"))
 
         load = asyncio.gather(*map(steady, range(24)))
         await asyncio.sleep(1)
@@ -320,9 +255,7 @@ def redis_outages() -> None:
         await asyncio.sleep(5)
         await asyncio.to_thread(restore)
         back = time.monotonic()
-        while not all(
-            [await asyncio.to_thread(node.metric, "levee_redis_up") for node in nodes]
-        ):
+        while not all([await asyncio.to_thread(node.metric, "levee_redis_up") for node in nodes]):
             await asyncio.sleep(0.05)
         resumed = time.monotonic() - back
         await asyncio.sleep(2)
@@ -344,9 +277,7 @@ def redis_outages() -> None:
             lab.start("Redis", list(map(str, redis.process.args)), None, redis.port)
 
         send = redis.process.send_signal
-        frozen = asyncio.run(
-            endure(nodes, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT))
-        )
+        frozen = asyncio.run(endure(nodes, lambda: send(signal.SIGSTOP), lambda: send(signal.SIGCONT)))
         killed = asyncio.run(endure(nodes, redis.stop, restart))
     columns = ["Redis", "Requests", "Failed", "Slowest, ms", "Sharing resumed after, s"]
     table(
@@ -363,22 +294,14 @@ def takeover() -> None:
         await asyncio.sleep(0.55)
         doomed.cancel()
         nodes[0].stop()
-        responses = await asyncio.gather(
-            *(other.send("/1000/200/60/key") for other in others)
-        )
+        responses = await asyncio.gather(*(other.send("/1000/200/60/key") for other in others))
         return max(response.seconds for response in responses) - 1
 
     with Lab(pin=False) as lab:
         origin, redis = lab.slow_origin(), lab.redis()
-        seconds = asyncio.run(
-            wait_behind_a_dead_holder([lab.levee(origin, redis) for _ in range(3)])
-        )
+        seconds = asyncio.run(wait_behind_a_dead_holder([lab.levee(origin, redis) for _ in range(3)]))
         row: list[object] = [seconds, len(calls(origin)) - 1]
-    table(
-        "A lease holder is killed just after a renewal",
-        ["Replaced after, s", "Further fetches"],
-        [row],
-    )
+    table("A lease holder is killed just after a renewal", ["Replaced after, s", "Further fetches"], [row])
 
 
 SCENARIOS: dict[str, Callable[[], None]] = {

@@ -52,9 +52,7 @@ def fetch(
     body: bytes | None = None,
     headers: dict[str, str] | None = None,
 ) -> tuple[int, bytes]:
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}{path}", body, headers or {}, method=method
-    )
+    request = urllib.request.Request(f"http://127.0.0.1:{port}{path}", body, headers or {}, method=method)
     try:
         with OPENER.open(request, timeout=120) as response:
             return response.status, response.read()
@@ -71,19 +69,12 @@ class Server:
     second_port: int = 0
 
     def processes(self) -> list[int]:
-        children = Path(
-            f"/proc/{self.process.pid}/task/{self.process.pid}/children"
-        ).read_text()
+        children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text()
         return [self.process.pid, *map(int, children.split())]
 
     def cpu_seconds(self) -> float:
-        stats = [
-            Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split()
-            for pid in self.processes()
-        ]
-        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf(
-            "SC_CLK_TCK"
-        )
+        stats = [Path(f"/proc/{pid}/stat").read_text().rsplit(")", 1)[1].split() for pid in self.processes()]
+        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
     def memory_mib(self, field: str = "VmRSS") -> float:
         status = Path(f"/proc/{self.process.pid}/status").read_text()
@@ -95,11 +86,7 @@ class Server:
             "authorization": f"Bearer {TOKEN}",
             "content-type": "text/plain" if text else "application/json",
         }
-        sent = (
-            body
-            if isinstance(body, bytes) or body is None
-            else json.dumps(body).encode()
-        )
+        sent = body if isinstance(body, bytes) or body is None else json.dumps(body).encode()
         status, answer = fetch(self.second_port, path, method, sent, headers)
         if status >= 300:
             raise RuntimeError(f"{method} {path}: {status} {answer!r}")
@@ -126,9 +113,7 @@ class Lab(ExitStack):
         super().__init__()
         self.server_core = SERVER_CORE if pin else None
         self.load_core = LOAD_CORE if pin else None
-        self.folder = Path(
-            self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-        )
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
         self.folder.chmod(0o755)
 
     def write(self, name: str, text: str) -> str:
@@ -136,21 +121,12 @@ class Lab(ExitStack):
         return str(self.folder / name)
 
     def start(
-        self,
-        name: str,
-        command: list[str],
-        core: int | None,
-        port: int,
-        second_port: int = 0,
+        self, name: str, command: list[str], core: int | None, port: int, second_port: int = 0
     ) -> Server:
         log = self.folder / f"{port}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
-                pinned(core, command),
-                cwd=self.folder,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
+                pinned(core, command), cwd=self.folder, stdout=output, stderr=output, start_new_session=True
             )
         server = Server(name, process, port, second_port)
         self.callback(server.stop)
@@ -168,16 +144,7 @@ class Lab(ExitStack):
         memory = ["--maxmemory", "3gb", "--maxmemory-policy", "volatile-lru"]
         return self.start(
             "Redis",
-            [
-                program,
-                "--port",
-                str(port),
-                "--bind",
-                "127.0.0.1",
-                "--save",
-                "",
-                *memory,
-            ],
+            [program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", *memory],
             self.load_core,
             port,
         )
@@ -209,12 +176,7 @@ origin = "api"
 """
         server = self.start(
             name,
-            [
-                str(program or LEVEE),
-                "serve",
-                "--config",
-                self.write(f"{port}.toml", config),
-            ],
+            [str(program or LEVEE), "serve", "--config", self.write(f"{port}.toml", config)],
             self.server_core,
             port,
             admin,
@@ -223,9 +185,7 @@ origin = "api"
             time.sleep(0.02)
         return server
 
-    def _nginx(
-        self, name: str, core: int | None, http: str, port: int, second_port: int = 0
-    ) -> Server:
+    def _nginx(self, name: str, core: int | None, http: str, port: int, second_port: int = 0) -> Server:
         paths = "".join(
             f"{kind}_temp_path {port}-{kind};"
             for kind in ["proxy", "client_body", "fastcgi", "uwsgi", "scgi"]
@@ -233,13 +193,7 @@ origin = "api"
         config = f"""daemon off; worker_processes {threads(core)}; pid {port}.pid; error_log stderr; {"user root;" * (os.getuid() == 0)}
 worker_rlimit_nofile 16384; events {{ worker_connections 16000; }}
 http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000; {paths} {http} }}"""
-        command = [
-            "nginx",
-            "-p",
-            str(self.folder),
-            "-c",
-            self.write(f"{port}.conf", config),
-        ]
+        command = ["nginx", "-p", str(self.folder), "-c", self.write(f"{port}.conf", config)]
         return self.start(name, command, core, port, second_port)
 
     def quick_origin(self) -> Server:
@@ -247,8 +201,7 @@ http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000;
         words = random.Random(1)
         for size in SIZES:
             items = (
-                f'{{"id":{words.randrange(10**6)},"score":{words.random():.4f}}},'
-                for _ in range(size // 20)
+                f'{{"id":{words.randrange(10**6)},"score":{words.random():.4f}}},' for _ in range(size // 20)
             )
             self.write(f"{size}.json", ("[" + "".join(items))[: size - 1] + "]")
         port = free_port()
@@ -267,10 +220,7 @@ http {{ access_log off; keepalive_requests 1000000000; open_file_cache max=8000;
     def slow_origin(self) -> Server:
         port = free_port()
         return self.start(
-            "origin",
-            [sys.executable, str(ROOT / "benches/slow_origin.py"), str(port)],
-            self.load_core,
-            port,
+            "origin", [sys.executable, str(ROOT / "benches/slow_origin.py"), str(port)], self.load_core, port
         )
 
     def nginx(self, origin: Server, extra: str = "", listen: str = "") -> Server:
@@ -321,22 +271,8 @@ listen api
         port = free_port()
         # It compiles its configuration, and a folder in memory may not allow running the result.
         work = self.enter_context(tempfile.TemporaryDirectory())
-        addresses = [
-            "-a",
-            f"127.0.0.1:{port}",
-            "-b",
-            f"127.0.0.1:{origin.port}",
-            "-T",
-            "none",
-        ]
-        tuning = [
-            "-s",
-            "malloc,1g",
-            "-p",
-            "thread_pools=1",
-            "-p",
-            "thread_pool_min=200",
-        ]
+        addresses = ["-a", f"127.0.0.1:{port}", "-b", f"127.0.0.1:{origin.port}", "-T", "none"]
+        tuning = ["-s", "malloc,1g", "-p", "thread_pools=1", "-p", "thread_pool_min=200"]
         return self.start(
             "Varnish",
             ["varnishd", "-F", "-j", "none", "-n", work, *addresses, *tuning],
@@ -346,18 +282,12 @@ listen api
 
     def bare(self, kind: str, number: int) -> Server:
         port = free_port()
-        return self.start(
-            f"bare {kind}", [BARE, kind, str(port), str(number)], self.server_core, port
-        )
+        return self.start(f"bare {kind}", [BARE, kind, str(port), str(number)], self.server_core, port)
 
     def certificate(self) -> tuple[str, str]:
         cert, key = str(self.folder / "cert.pem"), str(self.folder / "key.pem")
         request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
-        subprocess.run(
-            [*request.split(), "-out", cert, "-keyout", key],
-            check=True,
-            capture_output=True,
-        )
+        subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
         return cert, key
 
 
@@ -367,16 +297,11 @@ def redis_commands(redis: Server, name: str = "") -> int:
         connection.sendall(b"INFO commandstats\r\nQUIT\r\n")
         lines = connection.makefile().read().splitlines()
     return sum(
-        int(line.split("calls=")[1].split(",")[0])
-        for line in lines
-        if line.startswith(f"cmdstat_{name}")
+        int(line.split("calls=")[1].split(",")[0]) for line in lines if line.startswith(f"cmdstat_{name}")
     )
 
 
 def redis_memory_mib(redis: Server) -> float:
     with socket.create_connection(("127.0.0.1", redis.port)) as connection:
         connection.sendall(b"INFO memory\r\nQUIT\r\n")
-        return (
-            int(connection.makefile().read().split("used_memory:")[1].split()[0])
-            / 2**20
-        )
+        return int(connection.makefile().read().split("used_memory:")[1].split()[0]) / 2**20

@@ -18,9 +18,7 @@ def head(status: str, length: int, extra: str = "") -> bytes:
     return f"HTTP/1.1 {status} X\r\ncontent-length: {length}\r\n{extra}\r\n".encode()
 
 
-async def answer(
-    request: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
+async def answer(request: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     method, target, _ = request.split(" ", 2)
     parts = target.split("/")[1:]
     if method == "POST":
@@ -44,9 +42,7 @@ async def answer(
             writer.write(bytes(int(parts[1]) * MIB // 32))
             await asyncio.sleep(int(parts[2]) / 32)
     elif parts[0] == "chunked":
-        writer.write(
-            b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncache-control: max-age=60\r\n\r\n"
-        )
+        writer.write(b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\ncache-control: max-age=60\r\n\r\n")
         for size in [MIB] * int(parts[1]) + [0]:
             writer.write(b"%x\r\n%s\r\n" % (size, bytes(size)))
             await writer.drain()
@@ -69,9 +65,7 @@ async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 async def main() -> None:
-    server = await asyncio.start_server(
-        serve, "127.0.0.1", int(sys.argv[1]), backlog=4096
-    )
+    server = await asyncio.start_server(serve, "127.0.0.1", int(sys.argv[1]), backlog=4096)
     await server.serve_forever()
 
 

@@ -40,9 +40,7 @@ def hit_ratio(by: str = "") -> str:
     return f"{requests(SERVED, by)} / ({requests(SERVED, by)} + {requests(FETCHED, by)} - {writes})"
 
 
-FAILED_CALLS = rate(
-    "levee_origin_calls_total", f'{NODE},result=~"failure|timeout|unreachable"'
-)
+FAILED_CALLS = rate("levee_origin_calls_total", f'{NODE},result=~"failure|timeout|unreachable"')
 
 # Each with the value from which it turns red.
 SIGNS: list[tuple[Panel, float]] = [
@@ -65,14 +63,7 @@ SIGNS: list[tuple[Panel, float]] = [
         1,
     ),
     (("Origin: failed calls", "reqps", {FAILED_CALLS: ""}), 1),
-    (
-        (
-            "Origin: open breakers",
-            "short",
-            {total(f"levee_breaker_state{{{ROUTE}}} > bool 0"): ""},
-        ),
-        1,
-    ),
+    (("Origin: open breakers", "short", {total(f"levee_breaker_state{{{ROUTE}}} > bool 0"): ""}), 1),
 ]
 
 OVERVIEW: list[Panel] = [
@@ -83,34 +74,18 @@ OVERVIEW: list[Panel] = [
         "s",
         {quantile(0.99, "levee_request_duration_seconds", ROUTE, "tier"): "{{tier}}"},
     ),
-    (
-        "Why responses were not stored",
-        "reqps",
-        {rate("levee_uncached_total", ROUTE, "reason"): "{{reason}}"},
-    ),
+    ("Why responses were not stored", "reqps", {rate("levee_uncached_total", ROUTE, "reason"): "{{reason}}"}),
     (
         "Connections",
         "short",
-        {
-            gauge(
-                "levee_connections", f'{NODE},listener="proxy"', "instance"
-            ): "{{instance}}"
-        },
+        {gauge("levee_connections", f'{NODE},listener="proxy"', "instance"): "{{instance}}"},
     ),
     ("Nodes", "short", {gauge("levee_fleet_nodes", NODE, "state", "max"): "{{state}}"}),
-    (
-        "Processor",
-        "percentunit",
-        {rate("levee_process_cpu_seconds", NODE, "instance"): "{{instance}}"},
-    ),
+    ("Processor", "percentunit", {rate("levee_process_cpu_seconds", NODE, "instance"): "{{instance}}"}),
     (
         "Resident memory",
         "bytes",
-        {
-            gauge(
-                "levee_process_resident_memory_bytes", NODE, "instance"
-            ): "{{instance}}"
-        },
+        {gauge("levee_process_resident_memory_bytes", NODE, "instance"): "{{instance}}"},
     ),
     ("Versions", "short", {gauge("levee_build_info", NODE, "version"): "{{version}}"}),
 ]
@@ -119,11 +94,7 @@ ORIGINS: list[Panel] = [
     (
         "Calls by result",
         "reqps",
-        {
-            rate(
-                "levee_origin_calls_total", NODE, "origin, result"
-            ): "{{origin}} {{result}}"
-        },
+        {rate("levee_origin_calls_total", NODE, "origin, result"): "{{origin}} {{result}}"},
     ),
     (
         "Origin time, p99",
@@ -138,23 +109,12 @@ ORIGINS: list[Panel] = [
             gauge("levee_origin_queued", NODE, "origin"): "{{origin}} queued",
         },
     ),
-    (
-        "Fetches saved by waiting",
-        "reqps",
-        {requests('outcome="collapsed"', "route"): "{{route}}"},
-    ),
-    (
-        "Background refreshes",
-        "reqps",
-        {rate("levee_refreshes_total", ROUTE, "cause"): "{{cause}}"},
-    ),
+    ("Fetches saved by waiting", "reqps", {requests('outcome="collapsed"', "route"): "{{route}}"}),
+    ("Background refreshes", "reqps", {rate("levee_refreshes_total", ROUTE, "cause"): "{{cause}}"}),
     (
         "Hot keys and pins",
         "short",
-        {
-            gauge("levee_hot_keys", NODE, how="max"): "hot",
-            gauge("levee_pins", NODE, how="max"): "pinned",
-        },
+        {gauge("levee_hot_keys", NODE, how="max"): "hot", gauge("levee_pins", NODE, how="max"): "pinned"},
     ),
     ("Refusals", "reqps", {rate("levee_refusals_total", ROUTE, "limit"): "{{limit}}"}),
     (
@@ -162,65 +122,29 @@ ORIGINS: list[Panel] = [
         "short",
         {gauge("levee_breaker_state", ROUTE, "route", "max"): "{{route}}"},
     ),
-    (
-        "Members up",
-        "short",
-        {gauge("levee_origin_members_up", NODE, "origin", "min"): "{{origin}}"},
-    ),
-    (
-        "Guard verdicts",
-        "reqps",
-        {rate("levee_guard_verdicts_total", ROUTE, "verdict"): "{{verdict}}"},
-    ),
+    ("Members up", "short", {gauge("levee_origin_members_up", NODE, "origin", "min"): "{{origin}}"}),
+    ("Guard verdicts", "reqps", {rate("levee_guard_verdicts_total", ROUTE, "verdict"): "{{verdict}}"}),
     (
         "Guard false-positive rate",
         "percentunit",
         {gauge("levee_guard_false_positive_rate", ROUTE, "route", "max"): "{{route}}"},
     ),
-    (
-        "Quota left",
-        "short",
-        {gauge("levee_origin_quota_remaining", NODE, "origin", "min"): "{{origin}}"},
-    ),
+    ("Quota left", "short", {gauge("levee_origin_quota_remaining", NODE, "origin", "min"): "{{origin}}"}),
 ]
 
 TIERS: list[Panel] = [
     ("Requests by tier", "reqps", {requests(by="tier"): "{{tier}}"}),
-    (
-        "L1 fill",
-        "percentunit",
-        {f"levee_l1_bytes{{{NODE}}} / levee_l1_max_bytes{{{NODE}}}": "{{instance}}"},
-    ),
-    (
-        "L1 evictions",
-        "ops",
-        {rate("levee_l1_evictions_total", NODE, "instance"): "{{instance}}"},
-    ),
+    ("L1 fill", "percentunit", {f"levee_l1_bytes{{{NODE}}} / levee_l1_max_bytes{{{NODE}}}": "{{instance}}"}),
+    ("L1 evictions", "ops", {rate("levee_l1_evictions_total", NODE, "instance"): "{{instance}}"}),
     (
         "Redis time, p99",
         "s",
-        {
-            quantile(
-                0.99, "levee_redis_duration_seconds", NODE, "instance"
-            ): "{{instance}}"
-        },
+        {quantile(0.99, "levee_redis_duration_seconds", NODE, "instance"): "{{instance}}"},
     ),
-    (
-        "Redis errors",
-        "ops",
-        {rate("levee_redis_errors_total", NODE, "kind"): "{{kind}}"},
-    ),
+    ("Redis errors", "ops", {rate("levee_redis_errors_total", NODE, "kind"): "{{kind}}"}),
     ("Purges", "ops", {rate("levee_purges_total", NODE, "result"): "{{result}}"}),
-    (
-        "Purge time, p99",
-        "s",
-        {quantile(0.99, "levee_purge_duration_seconds", NODE): "p99"},
-    ),
-    (
-        "Purge lag",
-        "s",
-        {gauge("levee_purge_lag_seconds", NODE, "instance"): "{{instance}}"},
-    ),
+    ("Purge time, p99", "s", {quantile(0.99, "levee_purge_duration_seconds", NODE): "p99"}),
+    ("Purge lag", "s", {gauge("levee_purge_lag_seconds", NODE, "instance"): "{{instance}}"}),
     (
         "Redis memory",
         "bytes",
@@ -229,29 +153,14 @@ TIERS: list[Panel] = [
             gauge("redis_memory_max_bytes", REDIS, how="max"): "limit",
         },
     ),
-    (
-        "Redis connections",
-        "short",
-        {gauge("redis_connected_clients", REDIS, "instance"): "{{instance}}"},
-    ),
-    (
-        "Redis commands",
-        "ops",
-        {rate("redis_commands_processed_total", REDIS, "instance"): "{{instance}}"},
-    ),
-    (
-        "Redis evictions",
-        "ops",
-        {rate("redis_evicted_keys_total", REDIS, "instance"): "{{instance}}"},
-    ),
+    ("Redis connections", "short", {gauge("redis_connected_clients", REDIS, "instance"): "{{instance}}"}),
+    ("Redis commands", "ops", {rate("redis_commands_processed_total", REDIS, "instance"): "{{instance}}"}),
+    ("Redis evictions", "ops", {rate("redis_evicted_keys_total", REDIS, "instance"): "{{instance}}"}),
 ]
 
 
 def panel(
-    content: Panel,
-    kind: str,
-    place: tuple[int, int, int, int],
-    red_from: float | None = None,
+    content: Panel, kind: str, place: tuple[int, int, int, int], red_from: float | None = None
 ) -> dict[str, object]:
     title, unit, queries = content
     defaults: dict[str, object] = {"unit": unit, "min": 0}
@@ -312,20 +221,11 @@ def dashboard(name: str, title: str, charts: list[Panel]) -> str:
         "schemaVersion": 39,
         "refresh": "10s",
         "time": {"from": "now-30m", "to": "now"},
-        "links": [
-            {
-                "type": "dashboards",
-                "tags": ["levee"],
-                "includeVars": True,
-                "keepTime": True,
-            }
-        ],
+        "links": [{"type": "dashboards", "tags": ["levee"], "includeVars": True, "keepTime": True}],
         "templating": {"list": variables},
     }
     # A panel on each line keeps the files short and their changes readable.
-    lines = ",\n".join(
-        f"  {json.dumps({'id': number, **one})}" for number, one in enumerate(panels, 1)
-    )
+    lines = ",\n".join(f"  {json.dumps({'id': number, **one})}" for number, one in enumerate(panels, 1))
     return f'{json.dumps(settings)[:-1]},\n "panels": [\n{lines}\n]}}\n'
 
 
@@ -335,10 +235,7 @@ def main() -> None:
         ("origins", "origin protection", ORIGINS),
         ("tiers", "tiers and Redis", TIERS),
     ]:
-        path, text = (
-            Path(__file__).parent / f"dashboards/{name}.json",
-            dashboard(name, title, charts),
-        )
+        path, text = Path(__file__).parent / f"dashboards/{name}.json", dashboard(name, title, charts)
         if "--check" not in sys.argv:
             path.write_text(text)
         elif path.read_text() != text:

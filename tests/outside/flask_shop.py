@@ -38,9 +38,7 @@ def settings():
 
 @app.get("/invoice")
 def invoice():
-    response = send_file(
-        io.BytesIO(jsonify(user=user()).data), "application/json", etag="1", max_age=0
-    )
+    response = send_file(io.BytesIO(jsonify(user=user()).data), "application/json", etag="1", max_age=0)
     response.cache_control.no_cache, response.cache_control.public = None, True
     return response
 
@@ -55,10 +53,7 @@ def product(number):
     if request.method == "PUT":
         names[number] = request.json["name"]
     name = names.get(number, "boots")
-    wants_html = (
-        request.accept_mimetypes.best_match(["application/json", "text/html"])
-        == "text/html"
-    )
+    wants_html = request.accept_mimetypes.best_match(["application/json", "text/html"]) == "text/html"
     return f"<h1>{name}</h1>" if wants_html else {"name": name}
 
 

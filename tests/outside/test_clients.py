@@ -15,11 +15,7 @@ CLIENTS = {
         "-c",
         "import requests, sys; s = requests.Session(); s.trust_env = False; sys.stdout.buffer.write(s.get(sys.argv[1]).content)",
     ],
-    "fetch": [
-        "node",
-        "-e",
-        "fetch(process.argv[1]).then(r => r.text()).then(t => process.stdout.write(t))",
-    ],
+    "fetch": ["node", "-e", "fetch(process.argv[1]).then(r => r.text()).then(t => process.stdout.write(t))"],
 }
 
 
@@ -32,16 +28,8 @@ class Clients(unittest.TestCase):
         with Lab(pin=False) as lab:
             origin = lab.quick_origin()
             levee = lab.levee(origin, None)
-            for path in [
-                "/fresh/100/a",
-                "/fresh/65536/a",
-                "/fresh/1048576/a",
-                "/private/65536/a",
-            ]:
-                direct, url = (
-                    fetch(origin.port, path)[1],
-                    f"http://127.0.0.1:{levee.port}{path}",
-                )
+            for path in ["/fresh/100/a", "/fresh/65536/a", "/fresh/1048576/a", "/private/65536/a"]:
+                direct, url = fetch(origin.port, path)[1], f"http://127.0.0.1:{levee.port}{path}"
                 for name, command in CLIENTS.items():
                     self.assertEqual(output(*command, url), direct, f"{name}: {path}")
                 self.assertEqual(output("nghttp", url), direct, f"HTTP/2: {path}")
@@ -59,19 +47,14 @@ class Clients(unittest.TestCase):
                 f"--web.listen-address=127.0.0.1:{port}",
             ]
             api, redis = lab.start("Prometheus", command, None, port), lab.redis()
-            one, other = (
-                lab.levee(api, redis, route='ttl = "3s"\nstrategy = "logical"')
-                for _ in range(2)
-            )
+            one, other = (lab.levee(api, redis, route='ttl = "3s"\nstrategy = "logical"') for _ in range(2))
             while fetch(port, "/-/ready")[0] != 200:
                 time.sleep(0.05)
             path = "/api/v1/status/flags"
 
             def status_from(node):
                 head, body = output(
-                    *CLIENTS["curl, compressed"],
-                    "-i",
-                    f"http://127.0.0.1:{node.port}{path}",
+                    *CLIENTS["curl, compressed"], "-i", f"http://127.0.0.1:{node.port}{path}"
                 ).split(b"\r\n\r\n", 1)
                 self.assertEqual(body, fetch(port, path)[1])
                 return head.decode().split("cache-status: ")[1].splitlines()[0]
@@ -83,9 +66,5 @@ class Clients(unittest.TestCase):
             for expected in ["hit; ttl=-", "hit; ttl=2"]:
                 seen = (time.sleep(0.3) or status_from(other) for _ in range(100))
                 self.assertTrue(any(expected in status for status in seen))
-            with OPENER.open(
-                f"http://127.0.0.1:{other.second_port}/metrics"
-            ) as metrics:
-                subprocess.run(
-                    ["promtool", "check", "metrics"], input=metrics.read(), check=True
-                )
+            with OPENER.open(f"http://127.0.0.1:{other.second_port}/metrics") as metrics:
+                subprocess.run(["promtool", "check", "metrics"], input=metrics.read(), check=True)

@@ -15,18 +15,12 @@ class Clocks(unittest.TestCase):
         with Lab(pin=False) as lab:
             origin, redis, nodes = lab.slow_origin(), lab.redis(), []
             for skew in ["+300s", "-300s", "+0s"]:
-                shifted = {
-                    "LD_PRELOAD": str(library),
-                    "FAKETIME": skew,
-                    "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-                }
+                shifted = {"LD_PRELOAD": str(library), "FAKETIME": skew, "FAKETIME_DONT_FAKE_MONOTONIC": "1"}
                 with patch.dict(os.environ, shifted):
                     nodes.append(lab.levee(origin, redis))
 
             def get(node, key):
-                with OPENER.open(
-                    f"http://127.0.0.1:{node.port}/0/200/200/{key}"
-                ) as response:
+                with OPENER.open(f"http://127.0.0.1:{node.port}/0/200/200/{key}") as response:
                     return response.read(), int(response.headers["age"])
 
             for key, first in enumerate(nodes):
@@ -37,7 +31,5 @@ class Clocks(unittest.TestCase):
                         self.assertEqual(shared, body)
                         self.assertLess(age, 100)
                     self.assertEqual(len(calls(origin)), 1)
-                    purged = nodes[key - 1].admin(
-                        "POST", "/v1/purge", {"prefixes": ["/0"]}
-                    )
+                    purged = nodes[key - 1].admin("POST", "/v1/purge", {"prefixes": ["/0"]})
                     self.assertEqual(purged, {"nodes": 3, "acknowledged": 3})

@@ -18,34 +18,24 @@ MARKUP = "/missing/<img src=x onerror=document.title='run'>"
 class Browser:
     def __init__(self, lab):
         self.port, self.session = free_port(), ""
-        lab.start(
-            "chromedriver", ["chromedriver", f"--port={self.port}"], None, self.port
-        )
+        lab.start("chromedriver", ["chromedriver", f"--port={self.port}"], None, self.port)
         flags = [
             *FLAGS.split(),
             f"--user-data-dir={lab.folder}/profile",
             *["--no-sandbox"] * (os.geteuid() == 0),
         ]
-        options = {
-            "goog:chromeOptions": {"binary": shutil.which("chromium"), "args": flags}
-        }
-        self.session = (
-            "/" + self.call("", {"capabilities": {"alwaysMatch": options}})["sessionId"]
-        )
+        options = {"goog:chromeOptions": {"binary": shutil.which("chromium"), "args": flags}}
+        self.session = "/" + self.call("", {"capabilities": {"alwaysMatch": options}})["sessionId"]
         lab.callback(fetch, self.port, f"/session{self.session}", "DELETE")
 
     def call(self, path, body=None):
         sent = None if body is None else json.dumps(body).encode()
-        status, answer = fetch(
-            self.port, f"/session{self.session}{path}", "POST" if sent else "GET", sent
-        )
+        status, answer = fetch(self.port, f"/session{self.session}{path}", "POST" if sent else "GET", sent)
         assert status == 200, answer
         return json.loads(answer)["value"]
 
     def on(self, selector, action, body=None):
-        (element,) = self.call(
-            "/element", {"using": "css selector", "value": selector}
-        ).values()
+        (element,) = self.call("/element", {"using": "css selector", "value": selector}).values()
         return self.call(f"/element/{element}/{action}", body)
 
     def submit(self, form, field, text):
@@ -70,9 +60,7 @@ class Page(unittest.TestCase):
 
             def traffic():
                 for _ in range(draw.randrange(20, 60)):
-                    fetch(
-                        node.port, f"/fresh/1024/product-{int(draw.paretovariate(0.5))}"
-                    )
+                    fetch(node.port, f"/fresh/1024/product-{int(draw.paretovariate(0.5))}")
                 fetch(node.port, "/private/100/me")
                 time.sleep(0.05)
 
@@ -90,9 +78,7 @@ class Page(unittest.TestCase):
                 "#warm output",
                 f"done: 1 stored, 0 skipped and 1 failed, of 2\n{MARKUP}: the origin answered 404",
             )
-            self.assertEqual(
-                browser.call("/elements", {"using": "css selector", "value": "img"}), []
-            )
+            self.assertEqual(browser.call("/elements", {"using": "css selector", "value": "img"}), [])
             self.assertEqual(browser.call("/title"), "Levee")
             browser.submit("explain", "url", "/fresh/100/warmed")
             browser.shows("#explain output", "stored, and fresh")
@@ -104,6 +90,4 @@ class Page(unittest.TestCase):
             if screenshot := os.environ.get("SCREENSHOT"):
                 for _ in range(300):
                     traffic()
-                Path(screenshot).write_bytes(
-                    base64.b64decode(browser.call("/screenshot"))
-                )
+                Path(screenshot).write_bytes(base64.b64decode(browser.call("/screenshot")))
