@@ -9,7 +9,7 @@ use super::l1::Entry;
 use super::request::CacheRequest;
 use crate::model::time::{self, Millis};
 use crate::model::{
-    Body, CACHE_STATUS, Error, Forward, Header, Meaning, Outcome, Reason, Recent, Response,
+    Body, CACHE_STATUS, Error, Forward, Header, Meaning, Outcome, Reason, Response,
 };
 use crate::origin::OriginResponse;
 use crate::policy::coding::{Accepted, Coding};
@@ -215,8 +215,7 @@ fn headers_of(entry: &Entry, coding: Option<Coding>, age: i64, outcome: &Outcome
     if let Some(coding) = coding.filter(|&coding| Some(coding) != entry.coding) {
         relabel(&mut headers, coding);
     }
-    thread_local!(static AGES: Recent = const { Recent::new() });
-    headers.append(header::AGE, AGES.with(|ages| ages.get(age, || age.into())));
+    headers.append(header::AGE, age.into());
     headers.append(CACHE_STATUS, outcome.cache_status());
     headers
 }

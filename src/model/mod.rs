@@ -10,7 +10,6 @@ mod event;
 mod key;
 mod offload;
 mod outcome;
-mod recent;
 mod sightings;
 pub mod time;
 
@@ -22,7 +21,6 @@ pub use event::{Event, Stamp, Target, mark};
 pub use key::{Key, KeyParts, Negotiated, Variant, Vary};
 pub use offload::Offload;
 pub use outcome::{CACHE_STATUS, Forward, Outcome, Reason, Tier};
-pub use recent::Recent;
 pub use sightings::Sightings;
 
 /// A small value in the form that nodes exchange.

@@ -3,7 +3,7 @@
 use http::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 
-use super::{Error, Recent};
+use super::Error;
 
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 
@@ -204,20 +204,6 @@ impl Outcome {
 
     /// This gateway's member of `Cache-Status` (RFC 9211).
     pub fn cache_status(&self) -> HeaderValue {
-        thread_local!(static USUAL: Recent = const { Recent::new() });
-        // The low bits choose the slot, and the high ones tell the kinds apart.
-        let number = match *self {
-            Self::Hit { tier, ttl } => ((tier as i64) << 48) + ttl,
-            Self::Stored(why) => (2 << 48) + why as i64,
-            Self::Uncached { why, reason, header: None } => {
-                (3 << 48) + ((why as i64) << 5) + reason as i64
-            }
-            _ => return self.write_status(),
-        };
-        USUAL.with(|usual| usual.get(number, || self.write_status()))
-    }
-
-    fn write_status(&self) -> HeaderValue {
         let mut status = CacheStatus(String::with_capacity(64));
         status.0.push_str("levee");
         match self {

@@ -7,7 +7,6 @@ use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::{directives, fields};
-use crate::model::Recent;
 
 pub const X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 pub const X_FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
@@ -166,13 +165,7 @@ fn earlier_hops(request: &HeaderMap) -> Vec<&[u8]> {
 
 /// `X-Forwarded-For` for the next hop.
 pub fn forwarded_for(request: &HeaderMap, peer: IpAddr) -> Option<HeaderValue> {
-    thread_local!(static PEERS: Recent = const { Recent::new() });
-    let own = || HeaderValue::try_from(peer.to_string()).expect("an address is valid in a header");
-    let own = match peer {
-        // Formatting an address takes longer than all the rest of this.
-        IpAddr::V4(peer) => PEERS.with(|peers| peers.get(peer.to_bits().into(), own)),
-        IpAddr::V6(_) => own(),
-    };
+    let own = HeaderValue::try_from(peer.to_string()).expect("an address is valid in a header");
     let mut hops = earlier_hops(request);
     if hops.is_empty() {
         return Some(own);
