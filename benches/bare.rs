@@ -1,7 +1,8 @@
 //! The limits that Levee is measured against, each on one thread.
 //!
 //! - `bare socket PORT BODY_BYTES`: one read and one write for each request, with no parsing.
-//! - `bare proxy PORT ORIGIN_PORT`: hyper in front of reqwest, with no logic between them.
+//! - `bare proxy PORT ORIGIN_PORT`: hyper's server in front of its client, with no logic between
+//!   them. Each client's connection has one to the origin.
 
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
@@ -19,14 +20,17 @@ async fn respond(mut socket: TcpStream, response: &[u8]) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn proxy(socket: TcpStream, client: reqwest::Client, origin: usize) -> anyhow::Result<()> {
-    let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
-        let (head, _) = request.into_parts();
-        let call = client
-            .get(format!("http://127.0.0.1:{origin}{}", head.uri))
-            .headers(head.headers)
-            .send();
-        async { call.await.map(http::Response::<reqwest::Body>::from) }
+async fn proxy(socket: TcpStream, origin: usize) -> anyhow::Result<()> {
+    let to_origin = TcpStream::connect(("127.0.0.1", origin.try_into()?)).await?;
+    to_origin.set_nodelay(true)?;
+    let (sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(to_origin)).await?;
+    tokio::spawn(connection);
+    let sender = tokio::sync::Mutex::new(sender);
+    let service = hyper::service::service_fn(|request: http::Request<Incoming>| async {
+        let mut sender = sender.lock().await;
+        sender.ready().await?;
+        sender.send_request(request).await
     });
     Ok(hyper::server::conn::http1::Builder::new()
         .serve_connection(TokioIo::new(socket), service)
@@ -43,14 +47,12 @@ async fn main() -> anyhow::Result<()> {
     let response =
         format!("HTTP/1.1 200 OK\r\ncontent-length: {number}\r\n\r\n{}", "x".repeat(number));
     let response = &*response.leak();
-    let client = reqwest::Client::builder().tls_backend_preconfigured(levee::config::unused_tls());
-    let client = client.no_proxy().redirect(reqwest::redirect::Policy::none()).build()?;
     let listener = TcpListener::bind(("127.0.0.1", port.parse()?)).await?;
     loop {
         let (socket, _) = listener.accept().await?;
         socket.set_nodelay(true)?;
         match kind.as_str() {
-            "proxy" => tokio::spawn(proxy(socket, client.clone(), number)),
+            "proxy" => tokio::spawn(proxy(socket, number)),
             _ => tokio::spawn(respond(socket, response.as_bytes())),
         };
     }

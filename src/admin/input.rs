@@ -52,12 +52,12 @@ fn discard(body: Body) {
 }
 
 /// Remembers why a body could not be read, which a parser would report as its own error.
-struct Watched<R> {
+struct Remembering<R> {
     body: R,
     failure: Option<io::Error>,
 }
 
-impl<R: Read> Read for Watched<R> {
+impl<R: Read> Read for Remembering<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.body.read(buffer).map_err(|error| self.failure.insert(error).kind().into())
     }
@@ -88,7 +88,7 @@ async fn parse<T: Send + 'static>(
         tokio::io::copy_buf(&mut body, &mut bytes).await.map_err(unreadable)?;
         return parse(&mut &bytes[..]);
     }
-    let mut body = Watched { body: SyncIoBridge::new(body), failure: None };
+    let mut body = Remembering { body: SyncIoBridge::new(body), failure: None };
     let parsed = tokio::task::spawn_blocking(move || {
         let parsed = parse(&mut body);
         if let Some(failure) = body.failure {

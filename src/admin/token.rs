@@ -35,8 +35,9 @@ pub fn generated() -> Secret {
     let saved = default_file().ok_or("there is no home directory".into()).and_then(|path| {
         create(&path, &fresh)
             .map_err(|error| format!("cannot write {}: {error}", path.display()))?;
-        Secret::from_file(&path)
-            .inspect(|_| tracing::info!(file = %path.display(), "the admin token is in a file"))
+        let token = Secret::from_file(&path)?;
+        tracing::info!(file = %path.display(), "the admin token is in a file");
+        Ok::<_, String>(token)
     });
     saved.unwrap_or_else(|cause| {
         tracing::warn!(cause, "the admin API under /v1 is closed; set admin.token to use it");

@@ -141,7 +141,7 @@ impl L2 {
 
 impl Lease {
     /// Keeps `lease`, if there is one, until `work` is done.
-    pub async fn renew_during<T>(lease: Option<&Self>, work: impl Future<Output = T>) -> T {
+    pub async fn renew_during<T>(lease: Option<&Self>, work: impl Future<Output = T> + Unpin) -> T {
         let renew = async {
             match lease {
                 Some(Self { redis, granted }) => redis.keep_renewing(granted).await,
@@ -234,7 +234,7 @@ impl RedisTier {
                         ClaimAction::Replace => steal = Some(holder),
                         ClaimAction::Wait => {
                             match &mut waiting {
-                                // The wake-up may have been sent already, so the first wait is no wait.
+                                // The holder may have finished before the mailbox opened: read again at once.
                                 None => {
                                     waiting =
                                         Some((redis.mailbox(address.lease_id()), self.clock.now()))

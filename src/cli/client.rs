@@ -169,7 +169,8 @@ impl Api {
             host => host == Some(Host::Domain("localhost")),
         };
         // The generated token opens this machine's nodes, so it is never sent to another.
-        let generated = || Secret::from_file(&token::default_file().filter(|_| is_local)?).ok();
+        let generated =
+            || if is_local { Secret::from_file(&token::default_file()?).ok() } else { None };
         let token = token_in_environment().or_else(generated);
         let token = token.with_context(|| {
             format!("no admin token was found; start the gateway, or set {TOKEN_VARIABLE}")

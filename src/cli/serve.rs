@@ -64,7 +64,10 @@ impl Serve {
             ("routes[0].path", "/{*rest}"),
             ("routes[0].origin", "default"),
         ];
-        let flags = (only_route.into_iter().filter(|_| self.config.is_none()))
+        let implied = if self.config.is_none() { &only_route[..] } else { &[] };
+        let flags = implied
+            .iter()
+            .copied()
             .chain(given.iter().map(|(_, key, value)| (*key, value.as_str())))
             .map(|(key, value)| (key.to_owned(), value.to_owned()));
         let sources = sources(self.config.clone(), flags.collect());

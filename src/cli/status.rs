@@ -76,9 +76,10 @@ fn describe_route(route: &RouteStatus) -> Vec<String> {
         route.name, route.requests, route.breaker
     )];
     lines.extend(route.guard.iter().map(|guard| format!("  {}", super::guard::describe(guard))));
-    for advice in
-        route.reasons.iter().filter(|_| route.hit_ratio.is_some_and(|ratio| ratio < POOR_HIT_RATIO))
-    {
+    if route.hit_ratio.is_none_or(|ratio| ratio >= POOR_HIT_RATIO) {
+        return lines;
+    }
+    for advice in &route.reasons {
         lines.push(format!("  {} x {}", advice.requests, advice.meaning));
         lines.push(format!("    fix: {}", advice.mend));
     }

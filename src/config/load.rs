@@ -103,7 +103,10 @@ fn explain(message: &str) -> String {
     if message.starts_with("missing field") {
         return format!("{} is missing; add it", quoted.next().unwrap_or_default());
     }
-    match message.rsplit_once(", expected ").filter(|_| message.starts_with("invalid ")) {
+    if !message.starts_with("invalid ") {
+        return message.into();
+    }
+    match message.rsplit_once(", expected ") {
         Some((_, "a sequence")) => {
             "must be a list; start each item with [[…]] in TOML, or with a dash in YAML".into()
         }

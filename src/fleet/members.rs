@@ -16,9 +16,9 @@ pub struct Node {
 
 /// When each node was last heard from.
 #[derive(Default)]
-pub struct Members(BTreeMap<u64, Millis>);
+pub struct Roster(BTreeMap<u64, Millis>);
 
-impl Members {
+impl Roster {
     /// A vanished node counts for `remembered`: until then it may be serving from its L1.
     pub fn update(&mut self, reported: &[Member], now: Millis, remembered: Millis) {
         for member in reported {

@@ -9,7 +9,7 @@ use metrics::{Counter, Histogram};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::members::{LIVE_FOR, Members, Node};
+use super::members::{LIVE_FOR, Node, Roster};
 use super::outbox::Outbox;
 use crate::model::time::{Clock, Millis};
 use crate::model::{Event, Target};
@@ -53,7 +53,7 @@ pub struct Fleet {
     pub(super) redis: Option<Arc<Redis>>,
     pub(super) observer: Box<dyn Fn(News) + Send + Sync>,
     pub(super) follower: tokio::sync::Mutex<Following>,
-    pub(super) members: Mutex<Members>,
+    pub(super) members: Mutex<Roster>,
     pub(super) outbox: Mutex<Outbox>,
     pub(super) joined: watch::Sender<bool>,
     /// By how an announcement ended.

@@ -23,7 +23,7 @@ enum Verdict {
     Unloaded,
 }
 
-/// A guard's leave for a read to go on.
+/// Shows that a guard has let a read through.
 #[derive(Default)]
 pub struct Passed {
     /// Whether the id is known to exist.

@@ -30,15 +30,13 @@ impl SharedFilter {
     }
 
     pub async fn share(&self, ids: &[u64]) {
-        let Some(filter) = self.known.filter.load_full().filter(|_| !ids.is_empty()) else {
-            return;
-        };
-        let shared = match self.store.online().filter(|_| ids.len() <= SHARED_ONE_BY_ONE) {
-            Some(redis) => {
+        let (Some(filter), [_, ..]) = (self.known.filter.load_full(), ids) else { return };
+        let shared = match self.store.online() {
+            Some(redis) if ids.len() <= SHARED_ONE_BY_ONE => {
                 let bits: Vec<u64> = ids.iter().flat_map(|&id| filter.bits_of(id)).collect();
                 redis.set_filter_bits(&self.route, filter.meta.version, bits.into_iter()).await
             }
-            None => Ok(false),
+            _ => Ok(false),
         };
         self.known.diverged.fetch_or(!shared.unwrap_or(false), Relaxed);
     }
@@ -83,7 +81,7 @@ impl SharedFilter {
             let started = self.store.unix_now();
             redis.upload_filter(&self.route, ours.meta, |range| ours.bytes(range)).await?;
             if theirs != Some(ours.meta) {
-                // Ids that came during the upload may have missed their piece, and had no other way in.
+                // An id that was added during the upload may belong to a piece that had been sent already.
                 self.share(&self.known.added_since(started)).await;
             }
         }

@@ -19,12 +19,12 @@ const UNPINNED_KEPT: Millis = 24 * HOUR;
 
 /// A URL's latest change: when it was made, and the interval, which is zero for an unpinning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Change {
+struct PinChange {
     at: Millis,
     every: Millis,
 }
 
-impl Change {
+impl PinChange {
     fn encode(self) -> String {
         format!("{:013} {}", self.at, self.every)
     }
@@ -37,7 +37,7 @@ impl Change {
 
 pub struct PinList {
     store: Arc<Store>,
-    changes: Mutex<BTreeMap<String, Change>>,
+    changes: Mutex<BTreeMap<String, PinChange>>,
 }
 
 impl PinList {
@@ -69,7 +69,7 @@ impl PinList {
             _ => {}
         }
         let at = self.store.unix_now().max(latest.map_or(0, |latest| latest.at + 1));
-        changes.insert(url, Change { at, every: every.unwrap_or(0) });
+        changes.insert(url, PinChange { at, every: every.unwrap_or(0) });
         Ok(())
     }
 
@@ -77,12 +77,12 @@ impl PinList {
     pub async fn sync(&self, on_change: impl FnOnce()) -> Result<(), StoreError> {
         let stored = self.store.read(TABLE).await?;
         let forgotten = self.store.unix_now() - UNPINNED_KEPT;
-        let is_spent = |change: &Change| change.every == 0 && change.at < forgotten;
+        let is_spent = |change: &PinChange| change.every == 0 && change.at < forgotten;
         let (changed, newer) = {
             let mut changes = self.changes.lock();
             let mut changed = false;
             for (url, theirs) in
-                stored.iter().filter_map(|(url, text)| Some((url, Change::decode(text)?)))
+                stored.iter().filter_map(|(url, text)| Some((url, PinChange::decode(text)?)))
             {
                 if changes.get(url).is_none_or(|ours| *ours < theirs) && !is_spent(&theirs) {
                     changes.insert(url.clone(), theirs);
@@ -90,7 +90,7 @@ impl PinList {
                 }
             }
             changes.retain(|_, change| !is_spent(change));
-            let theirs = |url: &String| stored.get(url).and_then(|text| Change::decode(text));
+            let theirs = |url: &String| stored.get(url).and_then(|text| PinChange::decode(text));
             let newer = changes
                 .iter()
                 .filter(|&(url, ours)| theirs(url).is_none_or(|theirs| theirs.at < ours.at));
@@ -103,7 +103,7 @@ impl PinList {
             self.store.merge(TABLE, newer).await?;
         }
         for (url, _) in
-            stored.iter().filter(|(_, text)| Change::decode(text).is_some_and(|c| is_spent(&c)))
+            stored.iter().filter(|(_, text)| PinChange::decode(text).is_some_and(|c| is_spent(&c)))
         {
             self.store.remove(TABLE, url).await?;
         }

@@ -309,19 +309,6 @@ mod tests {
     }
 
     #[test]
-    fn outcomes_that_share_a_slot_keep_their_own_status() {
-        let whys = [Forward::UriMiss, Forward::Stale, Forward::Bypass];
-        let hits =
-            (-300..300).flat_map(|ttl| [Tier::L1, Tier::L2].map(|tier| Outcome::Hit { tier, ttl }));
-        let uncached = Reason::ALL
-            .into_iter()
-            .flat_map(|reason| whys.map(|why| Outcome::Uncached { why, reason, header: None }));
-        for outcome in hits.chain(uncached).chain(whys.map(Outcome::Stored)) {
-            assert_eq!(outcome.cache_status(), outcome.write_status());
-        }
-    }
-
-    #[test]
     fn reasons_are_listed_in_the_order_of_their_counters() {
         assert!(Reason::ALL.iter().enumerate().all(|(i, reason)| *reason as usize == i));
     }

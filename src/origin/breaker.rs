@@ -24,12 +24,12 @@ struct State {
     probe_until: Option<Millis>,
     calls: u64,
     /// Those in the window.
-    failures: VecDeque<Failure>,
+    failures: VecDeque<FailedCall>,
     /// Callers that it is open to while it is closed to the rest, and until when.
     shut_out: Vec<(u64, Millis)>,
 }
 
-struct Failure {
+struct FailedCall {
     call: u64,
     key: u64,
     caller: Option<u64>,
@@ -52,7 +52,7 @@ pub struct Breaker {
     state: Mutex<State>,
 }
 
-/// Leave to make one call. Dropped without a result, it counts for nothing.
+/// Permission to make one call. Dropped without a result, it counts for nothing.
 pub struct Ticket<'a> {
     breaker: &'a Breaker,
     caller: Caller<'a>,
@@ -123,7 +123,11 @@ impl Ticket<'_> {
             state.calls += 1;
             let call = state.calls;
             state.failures.pop_front_if(|first| call - first.call >= settings.window as u64);
-            state.failures.extend(failed.then(|| Failure { call, key, caller: (self.caller)() }));
+            state.failures.extend(failed.then(|| FailedCall {
+                call,
+                key,
+                caller: (self.caller)(),
+            }));
             if state.failures.len() < settings.failures {
                 return None;
             }

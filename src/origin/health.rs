@@ -50,14 +50,14 @@ impl Refusals {
     }
 }
 
-struct Member {
+struct MemberHealth {
     unavailable: Refusals,
     dead_until: AtomicI64,
     paused_until: AtomicI64,
 }
 
 pub struct Members {
-    members: Box<[Member]>,
+    members: Box<[MemberHealth]>,
     turn: AtomicUsize,
     too_many: Refusals,
     /// After 429s. It holds back no call that is made for a caller with credentials of their own.
@@ -66,7 +66,7 @@ pub struct Members {
 
 impl Members {
     pub fn new(count: usize) -> Self {
-        let member = |_| Member {
+        let member = |_| MemberHealth {
             unavailable: Refusals::default(),
             dead_until: LONG_AGO.into(),
             paused_until: LONG_AGO.into(),
@@ -115,7 +115,7 @@ impl Members {
     }
 
     pub fn live(&self, now: Millis) -> impl Iterator<Item = usize> {
-        let away = |member: &Member| {
+        let away = |member: &MemberHealth| {
             member.dead_until.load(Relaxed).max(member.paused_until.load(Relaxed))
         };
         (0..self.members.len()).filter(move |&index| away(&self.members[index]) <= now)

@@ -69,8 +69,10 @@ impl Secrets {
 
     /// Cuts the gateway's parameters out of links, and drops any header that still holds a secret.
     pub fn remove_from_head(&self, response: &mut Parts) {
-        for (name, value) in response.headers.iter_mut().filter(|_| !self.parameters.is_empty()) {
-            if [header::LOCATION, header::CONTENT_LOCATION, header::LINK].contains(name) {
+        for (name, value) in response.headers.iter_mut() {
+            if !self.parameters.is_empty()
+                && [header::LOCATION, header::CONTENT_LOCATION, header::LINK].contains(name)
+            {
                 let text = String::from_utf8_lossy(value.as_bytes()).into_owned();
                 let cut = |text: String, name: &String| location::without_parameter(&text, name);
                 let text = self.parameters.iter().fold(text, cut);
@@ -95,8 +97,9 @@ impl Secrets {
         limit: usize,
         offload: &Offload,
     ) -> Result<(), Error> {
-        let Some(scrubber) = self.scrubber.clone().filter(|_| !body.is_end_stream()) else {
-            return Ok(());
+        let scrubber = match &self.scrubber {
+            Some(scrubber) if !body.is_end_stream() => scrubber.clone(),
+            _ => return Ok(()),
         };
         let coding = Coding::of(response).ok_or(Error::UncheckedBody)?;
         if coding == Coding::Identity {

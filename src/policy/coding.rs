@@ -34,7 +34,7 @@ impl Coding {
     pub fn of(response: &HeaderMap) -> Option<Self> {
         let mut listed = fields::members(response, header::CONTENT_ENCODING);
         let first = listed.next().map_or(Some(Self::Identity), Self::parse);
-        first.filter(|_| listed.next().is_none())
+        if listed.next().is_none() { first } else { None }
     }
 
     /// The coding in the `Content-Encoding` of a response that is known to be recodable.
@@ -98,7 +98,7 @@ pub fn of_recodable(response: &HeaderMap) -> Option<Coding> {
             "content-digest" | "repr-digest" | "digest" | "content-md5" | "signature"
         )
     });
-    Coding::of(response).filter(|_| !signed && !directives::has(response, "no-transform"))
+    if signed || directives::has(response, "no-transform") { None } else { Coding::of(response) }
 }
 
 pub fn is_compressible(content_type: &HeaderValue) -> bool {

@@ -32,8 +32,18 @@ pub fn in_request(name: &str) -> bool {
 pub fn in_response(name: &str) -> bool {
     const WORDS: [&str; 9] =
         ["session", "csrf", "xsrf", "jwt", "secret", "passw", "credential", "apikey", "api-key"];
-    // No registered header that is common holds any of the words, so most names end here.
-    if name.starts_with("content-") || name.starts_with("access-control-") || name.len() < 3 {
+    let is_usual = matches!(
+        name,
+        "date"
+            | "etag"
+            | "server"
+            | "vary"
+            | "via"
+            | "cache-control"
+            | "last-modified"
+            | "accept-ranges"
+    );
+    if is_usual || name.starts_with("content-") || name.starts_with("access-control-") {
         return false;
     }
     has_any(name, &WORDS)

@@ -144,7 +144,8 @@ fn forwarded<'a>(request: &'a HeaderMap, wanted: &'a str) -> impl Iterator<Item 
     let pairs = fields::members(request, header::FORWARDED).flat_map(|e| fields::split(e, b';'));
     pairs.filter_map(|pair| {
         let (name, value) = fields::split_pair(pair, b'=');
-        let value = value.filter(|_| name.eq_ignore_ascii_case(wanted.as_bytes()))?;
+        let value =
+            if name.eq_ignore_ascii_case(wanted.as_bytes()) { value? } else { return None };
         Some(value.strip_prefix(b"\"").and_then(|v| v.strip_suffix(b"\"")).unwrap_or(value))
     })
 }

@@ -66,14 +66,17 @@ pub fn stated_lifetime(
     received: Millis,
 ) -> Option<Millis> {
     directives.s_maxage.or(directives.max_age).or_else(|| {
-        let expires =
-            response.get(header::EXPIRES).filter(|_| heed_expires && !directives.targeted)?;
+        if !heed_expires || directives.targeted {
+            return None;
+        }
+        let expires = response.get(header::EXPIRES)?;
         let sent = response.get(header::DATE).and_then(fields::date).unwrap_or(received);
         // Two dates are as good as none that is valid.
         let is_alone = response.get_all(header::EXPIRES).iter().nth(1).is_none();
-        Some(
-            fields::date(expires).filter(|_| is_alone).map_or(0, |expires| (expires - sent).max(0)),
-        )
+        Some(match fields::date(expires) {
+            Some(expires) if is_alone => (expires - sent).max(0),
+            _ => 0,
+        })
     })
 }
 

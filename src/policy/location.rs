@@ -37,8 +37,10 @@ impl Mapping<'_> {
                 && strip_segments(location, self.strip_prefix).is_some();
             (member, (!is_public).then_some(location)?)
         } else {
-            let has_host = location.starts_with("//") || Url::parse(location).is_ok();
-            absolute = member.join(location).ok().filter(|_| has_host)?;
+            if !location.starts_with("//") && Url::parse(location).is_err() {
+                return None;
+            }
+            absolute = member.join(location).ok()?;
             let named = all.iter().find(|member| member.origin() == absolute.origin())?;
             (named, &absolute[Position::BeforePath..])
         };

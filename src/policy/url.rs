@@ -186,6 +186,9 @@ pub fn strip_segments<'a>(path: &'a str, prefix: &str) -> Option<&'a str> {
 
 /// The same for a URL in any spelling, and a prefix in the normal form.
 pub fn strip_spelled<'a>(url: &'a str, prefix: &str) -> Option<&'a str> {
+    if prefix.is_empty() {
+        return Some(url);
+    }
     strip_segments(url, prefix).or_else(|| {
         let (path, _) = split(url);
         let spelled = prefixes(path).nth(prefix.matches('/').count())?;

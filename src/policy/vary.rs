@@ -10,7 +10,8 @@ use crate::model::{Reason, Variant, Vary};
 /// those in `also`.
 pub fn of(response: &HeaderMap, listed: bool, also: &[HeaderName]) -> Result<Vary, Reason> {
     let mut names = Vec::new();
-    for member in fields::members(response, header::VARY).filter(|_| listed) {
+    let members = listed.then(|| fields::members(response, header::VARY));
+    for member in members.into_iter().flatten() {
         let name = HeaderName::from_bytes(member).map_err(|_| Reason::Vary)?;
         // The gateway sets the last three itself, so a client's own values say nothing.
         if matches!(name.as_str(), "*" | "forwarded" | "x-forwarded-for" | "x-request-id") {

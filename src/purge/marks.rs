@@ -39,7 +39,7 @@ pub enum Purged {
     Yes,
 }
 
-/// One moment in both reckonings.
+/// One moment, as this node's tick and as a position in the fleet's log.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Moment {
     pub tick: u64,
@@ -79,7 +79,8 @@ impl Table {
         let newest = |mark: &Mark| mark.hard.max(mark.soft);
         let dropped = self.marks.iter().map(|mark| newest(&mark)).filter(|&at| at <= tick).max();
         let Some(dropped) = dropped else { return };
-        // The floor rises first, and readers look at it last, so none can miss both.
+        // Raise the floor before dropping marks. A reader checks the marks and then the floor, so it
+        // sees one or the other.
         self.floor.fetch_max(dropped, SeqCst);
         self.marks.retain(|_, mark| newest(mark) > dropped);
         if self.marks.capacity() > 4 * self.marks.len() {

@@ -43,7 +43,7 @@ impl Trust {
 
     pub fn log_was_lost(&self, now: Millis) {
         let [earlier, latest] = &self.losses;
-        // Entries may still be under the shadow of the loss that is dropped, which must not lift.
+        // Only two losses are kept. Entries that the dropped one made suspect must stay suspect.
         if now - earlier.at.load(Relaxed) > 2 * self.span {
             earlier.last_contact.store(latest.last_contact.load(Relaxed), Relaxed);
         }
@@ -53,7 +53,7 @@ impl Trust {
     }
 
     /// Whether an entry that this node got at `obtained` may still be used. `draw` spreads the
-    /// ends over the last quarter of the span, so that they are no avalanche.
+    /// deadlines over the last quarter of the span, so that entries do not all expire at once.
     pub fn covers(&self, obtained: Millis, draw: u8, now: Millis) -> bool {
         let loss = self.losses.iter().find(|loss| obtained < loss.at.load(Relaxed));
         let contact = loss.map_or(&self.contact, |loss| &loss.last_contact);

@@ -37,11 +37,11 @@ impl Address {
 pub struct Attempt<'a> {
     /// The headers that `variant` was worked out from. Nothing, to disregard what Redis holds.
     pub vary: Option<&'a Vary>,
-    /// An entry that the caller has found wanting.
+    /// The id of an entry that the caller has read and cannot use. Redis does not send it again.
     pub seen: Option<u64>,
-    /// A holder whose claim the caller has found to be void.
+    /// A lease holder whose fetch began before a purge, and whose lease the caller may take.
     pub steal: Option<u64>,
-    /// What other nodes are told while the caller holds the lease. Nothing, only to look.
+    /// What other nodes read while the caller holds the lease. Without it, no lease is taken.
     pub claim: Option<&'a [u8]>,
     /// The largest body that the caller has room for.
     pub max_size: usize,

@@ -41,7 +41,7 @@ pub struct Lane {
     pub keys: usize,
 }
 
-struct Call {
+struct ScriptCall {
     keys: SmallVec<[Bytes; 3]>,
     arguments: Bytes,
     caller: oneshot::Sender<Result<Reply, StoreError>>,
@@ -49,7 +49,7 @@ struct Call {
 
 struct Batch {
     lane: Lane,
-    calls: Vec<Call>,
+    calls: Vec<ScriptCall>,
     bytes: usize,
 }
 
@@ -126,13 +126,13 @@ impl Pipe {
             self.in_flight.fetch_add(1, Relaxed);
             self.enqueue(
                 lane,
-                Call { keys: keys.into(), arguments: arguments.into_packed(), caller },
+                ScriptCall { keys: keys.into(), arguments: arguments.into_packed(), caller },
             );
         }
         async { reply.await.unwrap_or(Err(StoreError::Offline)) }
     }
 
-    fn enqueue(self: &Arc<Self>, lane: Lane, call: Call) {
+    fn enqueue(self: &Arc<Self>, lane: Lane, call: ScriptCall) {
         let own = self.filling.get_or_default();
         let mut filling = own.lock();
         let (is_first, bytes) = (filling.is_empty(), call.arguments.len());

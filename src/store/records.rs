@@ -107,7 +107,7 @@ impl Store {
         redis.commands(&keys, [("HDEL", 1, args![field])]).await.map(drop)
     }
 
-    /// Takes or extends this node's turn at a chore that one node does for the fleet. A node that
+    /// Takes or extends this node's turn at a job that one node does for the fleet. A node that
     /// is alone always has it.
     pub async fn claim(&self, chore: &str, hold: Duration) -> bool {
         let Some(redis) = self.online() else { return true };

@@ -27,12 +27,12 @@ const WATCHDOG_TICK: Duration = Duration::from_millis(500);
 const BAD_TICKS_TO_REBUILD: u32 = 4;
 const SIGNAL_BACKLOG: usize = 4096;
 
-struct Connection {
+struct RedisClient {
     client: Client,
     task: AbortOnDropHandle<Result<(), Error>>,
 }
 
-impl Connection {
+impl RedisClient {
     async fn open(server: &Config, policy: Option<ReconnectPolicy>) -> Result<Self, Error> {
         let performance = PerformanceConfig {
             default_command_timeout: CONNECT_TIMEOUT,
@@ -77,7 +77,7 @@ pub async fn supervise(redis: &Redis, tallies: &Tallies) {
         }
         redis.signals.connection_failed(cause);
         if let ServerConfig::Clustered { hosts, .. } = &mut server.server {
-            // One that is frozen must not be asked first every time.
+            // A seed that is frozen must not be asked first every time.
             hosts.rotate_left(1);
         }
         sleep(RETRY_PAUSE).await;
@@ -101,9 +101,9 @@ async fn run_session(
     tallies: &Tallies,
 ) -> Result<&'static str, Error> {
     let retry = ReconnectPolicy::new_constant(0, RETRY_PAUSE.as_millis() as u32);
-    let mut commands = Connection::open(server, Some(retry)).await?;
+    let mut commands = RedisClient::open(server, Some(retry)).await?;
     remember_primaries(redis, &commands.client, server);
-    let mut listener = Connection::open(server, None).await?;
+    let mut listener = RedisClient::open(server, None).await?;
     let mut messages = listener.client.message_rx();
     let mut reconnects = commands.client.reconnect_rx();
     let mut topology = commands.client.cluster_change_rx();

@@ -107,9 +107,10 @@ impl RouteStats {
                 culprits[*reason as usize].clone_from(header);
             }
         }
-        if let Some(error) = outcome.error() {
-            let refusal = REFUSALS.iter().position(|refusal| refusal.name() == error.name());
-            refusal.inspect(|&index| self.refusals[index].increment(1));
+        if let Some(error) = outcome.error()
+            && let Some(index) = REFUSALS.iter().position(|refusal| refusal.name() == error.name())
+        {
+            self.refusals[index].increment(1);
         }
         self.outcomes[outcome.index()].fetch_add(1, Relaxed) + 1
     }

@@ -120,7 +120,7 @@ impl Growing {
         upstream: &Arc<Upstream>,
     ) -> Body {
         let follower = Follower {
-            source: Source::Shared(self.start.clone()),
+            source: ReadsFrom::Shared(self.start.clone()),
             sent: (0, crc32fast::Hasher::new()),
             head: head.clone(),
             request: request.clone(),
@@ -133,14 +133,14 @@ impl Growing {
     }
 }
 
-enum Source {
+enum ReadsFrom {
     Shared(BodyReader),
     Own(Box<OriginBody>),
 }
 
 /// One client's way through a growing body.
 struct Follower {
-    source: Source,
+    source: ReadsFrom,
     /// The size and the checksum of what it has been given.
     sent: (usize, crc32fast::Hasher),
     head: Arc<Entry>,
@@ -151,8 +151,8 @@ struct Follower {
 impl Follower {
     async fn next(&mut self) -> Result<Option<Bytes>, Error> {
         let chunk = match &mut self.source {
-            Source::Own(body) => return body.next_chunk().await,
-            Source::Shared(reader) => match reader.next().await {
+            ReadsFrom::Own(body) => return body.next_chunk().await,
+            ReadsFrom::Shared(reader) => match reader.next().await {
                 Ok(chunk) => chunk,
                 Err(ReadError::Broke(error)) => return Err(error),
                 Err(ReadError::FellBehind) => return Box::pin(self.fetch_the_rest()).await,
@@ -195,7 +195,7 @@ impl Follower {
         if skipped.finalize() != sent.finalize() {
             return Err(Error::OriginBroke);
         }
-        self.source = Source::Own(body);
+        self.source = ReadsFrom::Own(body);
         Ok(Some(chunk))
     }
 }

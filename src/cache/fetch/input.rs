@@ -36,13 +36,13 @@ pub enum FetchMode {
 }
 
 /// What a flight and its waiters tell each other while it runs.
-pub struct Progress {
+pub struct FlightState {
     /// The tick that its result will be dated with.
     pub began: AtomicU64,
     pub waiters: AtomicU32,
 }
 
-impl Progress {
+impl FlightState {
     pub fn new(tick: u64) -> Arc<Self> {
         Arc::new(Self { began: tick.into(), waiters: 0.into() })
     }
@@ -53,7 +53,7 @@ pub struct Fetch {
     pub lookup: Lookup,
     pub sharing: Sharing,
     pub mode: FetchMode,
-    pub progress: Option<Arc<Progress>>,
+    pub progress: Option<Arc<FlightState>>,
     /// From before the origin is asked, so that any purge meanwhile is newer.
     pub began: Moment,
     /// The id of the entry that it makes.

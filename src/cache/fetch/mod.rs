@@ -11,7 +11,7 @@ mod unstored;
 mod upstream;
 
 pub use body::{Growing, NotStored};
-pub use input::{Fetch, Progress, Sharing};
+pub use input::{Fetch, FlightState, Sharing};
 pub use result::{FetchResult, Source};
 pub use run::Fetcher;
 pub use unstored::Unstored;

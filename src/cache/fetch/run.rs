@@ -97,11 +97,11 @@ impl Fetcher {
                 return (FetchResult::failed(error, Some(Audience::Plain)), Remainder::default());
             }
         };
-        if matches!(fetch.sharing, Sharing::Local | Sharing::Never(_)) {
-            let (result, next) = self.ask_origin(fetch, &mut passed).await;
-            return (result, Remainder { lease: None, next });
-        }
-        let lease = match self.l2.read_or_lease(fetch).await {
+        let in_l2 = match fetch.sharing {
+            Sharing::Local | Sharing::Never(_) => Continue(None),
+            Sharing::Flight | Sharing::Unannounced => self.l2.read_or_lease(fetch).await,
+        };
+        let lease = match in_l2 {
             Continue(lease) => lease,
             Break(result) => {
                 if let FetchResult::Stored { entry, .. } = &result
@@ -112,8 +112,9 @@ impl Fetcher {
                 return (result, Remainder::default());
             }
         };
-        let (result, next) =
-            Lease::renew_during(lease.as_ref(), self.ask_origin(fetch, &mut passed)).await;
+        // Boxed, like the other large steps, so that a fetch which ends in L2 stays small to move.
+        let asking = Box::pin(self.ask_origin(fetch, &mut passed));
+        let (result, next) = Lease::renew_during(lease.as_ref(), asking).await;
         match (&result, lease, next) {
             // A client that tries again at once must not find this lease, and inherit its failure.
             (FetchResult::Failed { .. }, Some(lease), Next::Tell(change)) => {
@@ -134,12 +135,12 @@ impl Fetcher {
         let change = match next {
             Next::Tell(change) => change,
             Next::Fill(body) => {
-                Box::pin(Lease::renew_during(lease.as_ref(), self.fill(fetch, *body))).await
+                Lease::renew_during(lease.as_ref(), Box::pin(self.fill(fetch, *body))).await
             }
         };
         on_end();
         if let Some(lease) = lease {
-            self.l2.commit(fetch, lease, change).await;
+            Box::pin(self.l2.commit(fetch, lease, change)).await;
         }
     }
 

@@ -14,7 +14,7 @@ use super::coalescer::{Coalescer, Flight, FlightGuard, Joined};
 use super::markers::MarkerKind;
 use super::sharing;
 use crate::cache::fetch::{
-    Fetch, FetchResult, Fetcher, Growing, NotStored, Progress, Sharing, Source,
+    Fetch, FetchResult, Fetcher, FlightState, Growing, NotStored, Sharing, Source,
 };
 use crate::cache::l1::{Entry, Lookup, usability_if_valid};
 use crate::cache::request::{CacheRequest, Purpose};
@@ -28,11 +28,11 @@ use crate::purge::Purged;
 /// A request that has been passed over by this many flights fetches for itself.
 const MAX_FLIGHTS: usize = 6;
 
-type Guard = FlightGuard<u128, Arc<Progress>, FetchResult>;
+type Guard = FlightGuard<u128, Arc<FlightState>, FetchResult>;
 
 pub struct Flights {
     fetcher: Arc<Fetcher>,
-    running: Coalescer<u128, Arc<Progress>, FetchResult>,
+    running: Coalescer<u128, Arc<FlightState>, FetchResult>,
     refreshes: Arc<Semaphore>,
 }
 
@@ -110,9 +110,8 @@ impl Flights {
                 }
                 sharing => {
                     waiter.is_leader = true;
-                    own = self
-                        .run_alone(self.fetcher.plan(request.clone(), waiter.lookup, sharing))
-                        .await?;
+                    let fetch = self.fetcher.plan(request.clone(), waiter.lookup, sharing);
+                    own = Box::pin(self.run_alone(fetch)).await?;
                     &own
                 }
             };
@@ -138,7 +137,7 @@ impl Flights {
     async fn join(
         self: &Arc<Self>,
         waiter: &mut Waiter<'_>,
-    ) -> Option<Arc<Flight<Arc<Progress>, FetchResult>>> {
+    ) -> Option<Arc<Flight<Arc<FlightState>, FetchResult>>> {
         let request = waiter.request;
         let joined = self.get_or_start(request, waiter.lookup, true);
         waiter.is_leader = matches!(joined, Joined::Started(_));
@@ -370,9 +369,9 @@ impl Flights {
         request: &CacheRequest,
         lookup: &Lookup,
         may_join: bool,
-    ) -> Joined<u128, Arc<Progress>, FetchResult> {
+    ) -> Joined<u128, Arc<FlightState>, FetchResult> {
         let marks = &self.fetcher.fleet.marks;
-        let is_of_use = |flight: &Flight<Arc<Progress>, FetchResult>| {
+        let is_of_use = |flight: &Flight<Arc<FlightState>, FetchResult>| {
             let began = flight.state.began.load(Relaxed);
             let is_overtaken = began != marks.tick()
                 && marks.since(began, &request.subject(&lookup.likely_tags(request))) != Purged::No;
@@ -383,7 +382,7 @@ impl Flights {
             may_join && !is_overtaken && !was_declined
         };
         let name = request.address(lookup.place(request)).name();
-        self.running.get_or_start(name, is_of_use, || Progress::new(marks.tick()))
+        self.running.get_or_start(name, is_of_use, || FlightState::new(marks.tick()))
     }
 
     fn spawn(
