@@ -69,13 +69,18 @@ impl Secrets {
 
     /// Cuts the gateway's parameters out of links, and drops any header that still holds a secret.
     pub fn remove_from_head(&self, response: &mut Parts) {
+        let has_secrets = !self.parameters.is_empty() || self.scrubber.is_some();
         for (name, value) in response.headers.iter_mut() {
-            if !self.parameters.is_empty()
+            if has_secrets
                 && [header::LOCATION, header::CONTENT_LOCATION, header::LINK].contains(name)
             {
                 let text = String::from_utf8_lossy(value.as_bytes()).into_owned();
                 let cut = |text: String, name: &String| location::without_parameter(&text, name);
-                let text = self.parameters.iter().fold(text, cut);
+                let mut text = self.parameters.iter().fold(text, cut).into_bytes();
+                // Such as a URL inside the URL. A redirect is of no use without its header.
+                if let Some(scrubber) = &self.scrubber {
+                    scrubber.mask(&mut text);
+                }
                 *value = text.try_into().unwrap_or(HeaderValue::from_static(""));
             }
         }

@@ -42,6 +42,7 @@ pub fn read(
     text.by_ref().take(START).read_to_end(&mut start).map_err(|error| error.to_string())?;
     let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
     match (start.trim_ascii_start(), items) {
+        ([0x1f, 0x8b, ..], _) => return Err("is compressed with gzip; unpack it first".into()),
         // UTF-16 without a byte-order mark would pass for UTF-8.
         _ if start.contains(&0) => return Err(format!("line 1: {NOT_UTF8}")),
         ([b'<', ..], Items::Urls) => return read_sitemap(start.chain(text), each),
@@ -57,7 +58,7 @@ pub fn read(
     }
     let layout = layout(start, items, column)?;
     let mut rows = csv_reader(start.chain(text).take(MAX_ROW), layout.delimiter);
-    let mut row = csv::StringRecord::new();
+    let (mut row, mut is_empty) = (csv::StringRecord::new(), true);
     for index in 0.. {
         let line = rows.position().line();
         let has_row = rows.read_record(&mut row);
@@ -75,8 +76,12 @@ pub fn read(
         }
         let item = item_in(&row, layout.column, items).map_err(|problem| at_line(&problem))?;
         if !item.is_empty() {
+            is_empty = false;
             each(item).map_err(|problem| at_line(&problem))?;
         }
+    }
+    if is_empty && layout.skipped > 0 {
+        return Err("has a header row and nothing under it".into());
     }
     Ok(())
 }
@@ -127,10 +132,24 @@ fn layout(start: &[u8], items: Items, column: Option<&str>) -> Result<Layout, St
     let is_url = |value: &str| value.starts_with(['/', '#']) || value.contains("://");
     let first_line = first_rows(b'\t').into_iter().find(|row| values(row).next().is_some());
     let first_line = first_line.as_ref().and_then(|row| values(row).next()).unwrap_or_default();
+    // Such as `/a,12` and `/b,3`: every row has columns, and no query explains them.
+    let is_table = |&delimiter: &u8| {
+        let rows = first_rows(delimiter);
+        rows.len() > 1
+            && rows
+                .iter()
+                .all(|row| row.len() > 1 && row.len() == rows[0].len() && !row[0].contains('?'))
+    };
     let candidates: &[u8] = match items {
         _ if column.is_some() || first_line.split('|').next().is_some_and(is_header) => b",;\t|",
         // Commas and semicolons are common inside URLs, and bars inside ids.
-        Items::Urls if is_url(first_line) && !first_line.ends_with([',', ';']) => b"\t",
+        Items::Urls
+            if is_url(first_line)
+                && !first_line.ends_with([',', ';'])
+                && !b",;".iter().any(is_table) =>
+        {
+            b"\t"
+        }
         _ => b",;\t",
     };
     let width = |&delimiter: &u8| first_rows(delimiter).first().map_or(0, csv::StringRecord::len);
@@ -178,8 +197,20 @@ fn layout(start: &[u8], items: Items, column: Option<&str>) -> Result<Layout, St
 /// which does no harm.
 fn is_header(value: &str) -> bool {
     let name = value.to_ascii_lowercase();
-    matches!(name.as_str(), "id" | "ids" | "pk" | "sku" | "uuid" | "url" | "urls" | "loc" | "path")
-        || name.ends_with("_id") && !name.contains('/')
+    matches!(
+        name.as_str(),
+        "id" | "ids"
+            | "pk"
+            | "sku"
+            | "uuid"
+            | "url"
+            | "urls"
+            | "loc"
+            | "path"
+            | "address"
+            | "link"
+            | "page"
+    ) || name.ends_with("_id") && !name.contains('/')
 }
 
 fn named(row: &csv::StringRecord) -> String {
@@ -215,9 +246,23 @@ fn item_in(row: &csv::StringRecord, column: Option<usize>, items: Items) -> Resu
         Err(NOT_UTF8.into())
     } else if items == Items::Ids && is_rounded(item) {
         Err(format!("{item} is a number that a spreadsheet has rounded; export the ids as text"))
+    } else if items == Items::Ids && column.is_none() && is_printout(item) {
+        Err(format!(
+            "{item:.40?} looks like a program's printout, and not an id alone; export the ids as CSV, or say with --column that it is the id"
+        ))
     } else {
         Ok(item)
     }
+}
+
+/// Such as the rows of sqlite3, psql, mysql or redis-cli, an item of YAML or SQL, or a path.
+fn is_printout(id: &str) -> bool {
+    let after_digits = id.trim_start_matches(|c: char| c.is_ascii_digit());
+    ["+-", "--", "| ", "- ", "/"].iter().any(|start| id.starts_with(start))
+        || id.contains(" | ")
+        || after_digits.len() < id.len()
+            && (after_digits.starts_with('|') || after_digits.starts_with(") "))
+        || id.len() > 2 && id.starts_with('\'') && id.ends_with('\'')
 }
 
 /// Such as `1.23457E+15`.
@@ -342,6 +387,11 @@ mod tests {
             (b"11,12,13", "line 1: has several columns"),
             (b"a\n\"b\nc", "line 2: has a quote"),
             (b"1.23457E+15", "line 1: 1.23457E+15 is a number"),
+            (b"1060|al", "line 1: \"1060|al\" looks like a program's"),
+            (b"+----+\n| id |", "line 1: \"+----+\" looks like"),
+            (b"1) \"7\"", "line 1: \"1) "),
+            (b"id\n", "has a header row and nothing"),
+            (b"\x1f\x8b\x08\0", "is compressed"),
             (b"\n<!DOCTYPE html>", "line 1: looks like a web page"),
             (b"{\"error\": 1}", "line 1: looks like JSON"),
         ] {
@@ -356,6 +406,8 @@ mod tests {
         for saved in ["/a?b=1,2\n/c;d", "url\n/a?b=1,2\n/c;d", "\"/a?b=1,2\"\n/c;d"] {
             assert_eq!(urls(saved).unwrap(), ["/a?b=1,2", "/c;d"], "{saved:?}");
         }
+        assert!(urls("/a,12\n/b,3").unwrap_err().contains("several columns"));
+        assert_eq!(urls("\"/a,12\"\n\"/b,3\"").unwrap(), ["/a,12", "/b,3"]);
         assert_eq!(ids("auth0|7\n\"a,b\"", None).unwrap(), ["auth0|7", "a,b"]);
     }
 

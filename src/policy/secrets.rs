@@ -1,6 +1,8 @@
 //! Finding the gateway's own secrets in what an origin sends back.
 
 use aho_corasick::AhoCorasick;
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode, utf8_percent_encode};
 
 use super::credentials;
@@ -34,8 +36,27 @@ fn is_setting(value: &str) -> bool {
     value.split(|c: char| !c.is_ascii_alphanumeric()).all(is_word) && !is_passphrase
 }
 
+/// The ways in which a value turns up in a response.
+fn spellings(secret: &str) -> Vec<Vec<u8>> {
+    let mut all = Vec::from_iter(escapes(secret).into_iter().map(Vec::from));
+    // UTF-16 in either byte order: a zero between each two letters.
+    all.push(Vec::from_iter(secret.as_bytes().chunks(1)).join(&0));
+    // A paging cursor is often the request's own URL in base64.
+    for text in
+        [secret.to_owned(), url::form_urlencoded::byte_serialize(secret.as_bytes()).collect()]
+    {
+        for (before, alphabet) in (0..3).flat_map(|before| [(before, STANDARD), (before, URL_SAFE)])
+        {
+            let coded = alphabet.encode([&[0; 2][..before], text.as_bytes()].concat());
+            // Only the letters whose six bits all come from the secret are always the same.
+            all.push(coded[(8 * before).div_ceil(6)..8 * (before + text.len()) / 6].into());
+        }
+    }
+    all
+}
+
 /// The ways in which URLs, JSON and HTML write a value.
-fn spellings(secret: &str) -> Vec<String> {
+fn escapes(secret: &str) -> Vec<String> {
     let in_form = |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect();
     let mut in_urls: Vec<String> = vec![
         in_form(secret),
@@ -76,7 +97,7 @@ impl Scrubber {
             Some((_, token)) if token.len() >= LEAST_HUNTED => token,
             _ => secret,
         });
-        let mut spellings: Vec<Vec<u8>> = tokens.flat_map(spellings).map(Vec::from).collect();
+        let mut spellings: Vec<Vec<u8>> = tokens.flat_map(spellings).collect();
         spellings.sort_unstable();
         spellings.dedup();
         // Escapes come in either case.
@@ -154,6 +175,27 @@ mod tests {
             let mut text = format!("<{spelled}>").into_bytes();
             assert!(scrubber.mask(&mut text));
             assert_eq!(text, format!("<{}>", "*".repeat(spelled.len())).into_bytes());
+        }
+    }
+
+    #[test]
+    fn a_secret_is_masked_in_utf16_and_in_base64_at_any_offset() {
+        let (secret, scrubber) =
+            ("k3y/a+b&c???", Scrubber::new(["k3y/a+b&c???"].into_iter()).unwrap());
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert!(scrubber.mask(&mut Vec::from_iter(secret.encode_utf16().flat_map(order))));
+        }
+        for before in ["?k=", "/?k=", "/a?k="] {
+            for (alphabet, value) in
+                [(STANDARD, secret), (URL_SAFE, secret), (URL_SAFE, "k3y%2Fa%2Bb%26c%3F%3F%3F")]
+            {
+                let mut cursor = alphabet.encode(format!("{before}{value}&p=2")).into_bytes();
+                scrubber.mask(&mut cursor);
+                assert!(
+                    cursor.iter().filter(|&&byte| byte == MASK).count() >= 15,
+                    "{before}{value}"
+                );
+            }
         }
     }
 

@@ -93,10 +93,16 @@ impl Routes {
         for (index, url) in urls.iter().enumerate() {
             let url = UserUrl::parse(url)
                 .map_err(|problem| Malformed(format!("urls[{index}] {problem}")))?;
-            // Whoever writes this means the prefix, and purging too much is the lesser harm.
-            let as_prefix =
-                url.path.ends_with("/*").then(|| prefix_targets(&url.to_absolute_text()).ok());
-            targets.extend(as_prefix.flatten().into_iter().flatten());
+            // Whoever writes these means the prefix, and purging too much is the lesser harm.
+            if url.path.ends_with('*') || url.query.as_deref() == Some("*") {
+                let path = UserUrl { query: None, ..url.clone() }.to_absolute_text();
+                let problem = |_| {
+                    format!(
+                        "urls[{index}] has a * that is not its whole last segment; write %2A for a star itself"
+                    )
+                };
+                targets.extend(prefix_targets(&path).map_err(problem).map_err(Malformed)?);
+            }
             targets.extend(self.url_targets(url.authority.as_deref(), &url));
         }
         for (index, prefix) in prefixes.iter().enumerate() {
@@ -108,7 +114,7 @@ impl Routes {
         if let Some(index) = tags.iter().position(String::is_empty) {
             return Err(Malformed(format!("tags[{index}] is empty")));
         }
-        let tags = tags.iter().map(|tag| Bytes::copy_from_slice(tag.as_bytes())).collect();
+        let tags = self.with_their_parts(tags)?;
         targets.extend(self.as_stored(tags).iter().map(|tag| Target::tag(tag)));
         for (index, name) in routes.iter().enumerate() {
             self.named(name)
@@ -116,6 +122,24 @@ impl Routes {
             targets.push(Target::route(name));
         }
         Ok(targets.into_iter().map(|target| Event::Purge { target, soft: *soft }).collect())
+    }
+
+    /// `a,b` may be one tag or two, so it counts as both. One that holds a credential stays whole.
+    fn with_their_parts(&self, tags: &[String]) -> Result<Vec<Bytes>, BadTarget> {
+        let (copy, mut all) = (|tag: &str| Bytes::copy_from_slice(tag.as_bytes()), Vec::new());
+        for tag in tags {
+            all.push(copy(tag));
+            if tag.contains([',', ' ']) && self.as_stored(vec![copy(tag)]) == [copy(tag)] {
+                let parts = tag.split([',', ' ']).filter(|part| !part.is_empty());
+                all.extend(parts.take(4 * MAX_EVENTS).map(copy));
+            }
+            if all.len() > 4 * MAX_EVENTS {
+                return Err(BadTarget::Malformed(
+                    "the tags have too many parts; split the call".into(),
+                ));
+            }
+        }
+        Ok(all)
     }
 
     /// A URL in `selection` that no route caches, which is probably a slip.
@@ -177,11 +201,14 @@ fn sites(authority: Option<&str>) -> impl Iterator<Item = Option<&str>> {
     std::iter::once(own).chain(own.map(|_| Some("")))
 }
 
-fn prefix_targets(prefix: &str) -> Result<Vec<Target>, &'static str> {
-    let prefix = UserUrl::parse(prefix)?;
+fn prefix_targets(text: &str) -> Result<Vec<Target>, &'static str> {
+    let prefix = UserUrl::parse(text)?;
     let path = prefix.path.strip_suffix("/*").unwrap_or(&prefix.path);
     if prefix.query.is_some() || path.contains('*') {
         return Err("must be whole path segments, with no query and a * only as the last segment");
+    }
+    if text.contains("/{") {
+        return Err("has a {parameter}; end it before that segment, or purge the route");
     }
     let path = url::normal_path(path);
     Ok(sites(prefix.authority.as_deref()).map(|site| Target::prefix(site, &path)).collect())

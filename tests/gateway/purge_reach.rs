@@ -177,3 +177,21 @@ async fn a_write_purges_whenever_it_may_have_been_applied() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_pattern_or_a_list_in_a_target_is_taken_as_meant_or_refused() {
+    let origin = Origin::start(|seen| Reply::fresh(seen.number).header("surrogate-key", "m")).await;
+    let nodes = [Setup::new(&origin).start().await];
+    let get = |node: &Levee| node.get("/items/j*?a=1");
+    for meant in [
+        json!({ "urls": ["/items?*"] }),
+        json!({ "urls": ["/items/j%2A?a=1"] }),
+        json!({ "tags": ["m,n"] }),
+        json!({ "tags": ["n m"] }),
+    ] {
+        assert!(!survives(&nodes, get, nodes[0].purge(meant.clone())).await, "{meant}");
+    }
+    for unclear in [json!({ "urls": ["/items/j*"] }), json!({ "prefixes": ["/items/{id}"] })] {
+        assert_eq!(nodes[0].try_purge(unclear).await.status, 422);
+    }
+}

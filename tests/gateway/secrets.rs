@@ -22,6 +22,14 @@ async fn no_secret_leaves_in_a_header_or_a_body_stored_or_not() {
         match seen.target.split('?').next().unwrap() {
             "/moved" => Reply::status(308, format!("<a href=\"{}\">", seen.target))
                 .header("location", &seen.target),
+            "/nested" => Reply::status(302, "").header(
+                "location",
+                &format!(
+                    "/in?next={}",
+                    url::form_urlencoded::byte_serialize(seen.target.as_bytes())
+                        .collect::<String>()
+                ),
+            ),
             "/json" => Reply::status(200, key.replace('/', "\\/")).header("x-echo", key),
             "/split" => Reply::status(200, first).then(rest.to_owned()),
             "/gzip" => Reply::status(200, "")
@@ -37,10 +45,13 @@ async fn no_secret_leaves_in_a_header_or_a_body_stored_or_not() {
     .await;
     let redis = Redis::start().await;
     let levee = paid(&origin, SECRET).redis(&redis).start().await;
-    for target in ["/moved", "/json", "/split", "/gzip", "/part", "/error", "/private"].repeat(2) {
+    for target in
+        ["/moved", "/nested", "/json", "/split", "/gzip", "/part", "/error", "/private"].repeat(2)
+    {
         let request = levee.get(target).header("accept-encoding", "gzip");
         let got =
             if target == "/part" { request.header("range", "bytes=15-") } else { request }.await;
+        assert_eq!(got.status / 100 == 3, got.headers.contains_key("location"), "{target}");
         let body = Coding::of(&got.headers).unwrap().decode(&got.body, 1 << 20).unwrap();
         let shown = format!("{:?} {}", got.headers, String::from_utf8_lossy(&body));
         assert!(
