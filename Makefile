@@ -34,7 +34,8 @@ openapi:
 	LEVEE_WRITE_OPENAPI=1 cargo test --locked --test gateway openapi_yaml
 
 # ONLY picks benchmarks, as in ONLY="hit stampede" or ONLY=scale; ONLY=--help lists them.
-bench: optimised
+# ONLY="cost --compare OLD NEW" times two programs side by side.
+bench:
 	.ci/install redis load peers
 	cargo build --locked --release --bins --examples
 	python3 benches/run.py $(ONLY)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from load import Load, Run, fill, run, run_in_turns, table
-from servers import OPENER, PLAIN, Lab, Server, redis_commands
+from servers import OPENER, Lab, Server, redis_commands
 
 KEYS = 50_000
 BROWSER = {
@@ -25,7 +25,7 @@ BROWSER = {
 }
 
 # What each adds to Levee's name, and its program.
-BUILDS: list[tuple[str, Path | None]] = [("", None), (", plain build", PLAIN)]
+BUILDS: list[tuple[str, Path | None]] = [("", None)]
 Cast = Callable[[Lab, Server, Server], list[Server]]
 
 

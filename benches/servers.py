@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-OPTIMISED, PLAIN = ROOT / "target/optimised/levee", ROOT / "target/release/levee"
-LEVEE = os.environ.get("LEVEE", str(OPTIMISED))
+OPTIMISED = ROOT / "target/optimised/levee"
+LEVEE = os.environ.get("LEVEE", str(ROOT / "target/release/levee"))
 BARE = str(ROOT / "target/release/examples/bare")
 TOKEN = "benchmark"
 os.environ["PATH"] += ":/usr/sbin"

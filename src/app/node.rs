@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::reload::Reloader;
 use crate::admin::{Admin, AdminHandler, token};
-use crate::config::{Config, Sources};
+use crate::config::{self, Config, Sources};
 use crate::engine::Engine;
 use crate::model::descriptors::Reserve;
 use crate::server::{self, Gateway, Listener, Workers};
@@ -46,6 +46,14 @@ fn listen(key: &str, flag: &str, address: SocketAddr) -> anyhow::Result<tokio::n
     server::bind(address).with_context(|| {
         format!("cannot listen on {address}; choose another address with {key} or {flag}")
     })
+}
+
+/// On one core a thread of its own would run no sooner, and each call would cost switches to it.
+fn link_thread(workers: &Workers, stop: &CancellationToken) -> std::io::Result<Handle> {
+    match config::cores() {
+        1 => Ok(workers.first().clone()),
+        _ => server::start_thread("redis".into(), stop),
+    }
 }
 
 /// Runs `task` until the handle is dropped, and again if it panics.
@@ -79,7 +87,7 @@ impl Node {
         let _threads = stop.clone().drop_guard();
         let workers = Workers::start(config.threads(), &stop)
             .context("cannot start the threads; lower workers")?;
-        let (control, link) = (Handle::current(), server::start_thread("redis".into(), &stop)?);
+        let (control, link) = (Handle::current(), link_thread(&workers, &stop)?);
         let reserve = Arc::<Reserve>::default();
         let token =
             Arc::new(ArcSwap::from_pointee(configured_token.unwrap_or_else(token::generated)));

@@ -217,7 +217,7 @@ impl Flights {
                 withheld: withheld.clone(),
             });
         }
-        let usability = self.usability(waiter, entry, source)?;
+        let usability = self.usability(waiter, entry, source, now)?;
         waiter.lookup.consider(entry.clone(), usability);
         let will_do = match request.purpose {
             Purpose::Client => {
@@ -243,8 +243,14 @@ impl Flights {
     }
 
     /// Nothing if `entry` is the response to another kind of request.
-    fn usability(&self, waiter: &mut Waiter, entry: &Entry, source: &Source) -> Option<Usability> {
-        let (request, l1, now) = (waiter.request, &self.fetcher.l1, self.fetcher.clock.now());
+    fn usability(
+        &self,
+        waiter: &mut Waiter,
+        entry: &Entry,
+        source: &Source,
+        now: Millis,
+    ) -> Option<Usability> {
+        let (request, l1) = (waiter.request, &self.fetcher.l1);
         if !waiter.lookup.accepts(entry, request) {
             return None;
         }
@@ -270,9 +276,9 @@ impl Flights {
         source: &Source,
         body: &Growing,
     ) -> ControlFlow<Result<Served, Failure>> {
-        let (request, why) = (waiter.request, waiter.lookup.why);
+        let (request, why, now) = (waiter.request, waiter.lookup.why, self.fetcher.clock.now());
         if !waiter.is_leader
-            && self.usability(waiter, head, source).is_none_or(|it| it > Usability::Stale)
+            && self.usability(waiter, head, source, now).is_none_or(|it| it > Usability::Stale)
         {
             waiter.lookup.seen = Some(head.id);
             return Continue(());
@@ -292,13 +298,7 @@ impl Flights {
                 _ => (Outcome::Collapsed(why), &[][..]),
             };
             let stream = body.stream(head, request, &self.fetcher.upstream);
-            let answer = respond::from_head(
-                head,
-                request,
-                outcome,
-                (stream, body.size),
-                self.fetcher.clock.now(),
-            );
+            let answer = respond::from_head(head, request, outcome, (stream, body.size), now);
             return Break(Ok(Served::Answer(answer.with_headers(withheld.iter().cloned()))));
         }
         match body.end().await {
