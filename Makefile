@@ -37,7 +37,9 @@ openapi:
 # ONLY="cost --compare OLD NEW" times two programs side by side.
 bench:
 	.ci/install redis load peers
-	cargo build --locked --release --bins --examples
+	cargo build --locked --release --examples
+	# By itself, or it would get the features that tests turn on in its libraries.
+	cargo build --locked --release --bins
 	python3 benches/run.py $(ONLY)
 
 conformance:

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::*;
 use crate::cache::{CacheRequest, Head};
-use crate::model::{Body, BoxError};
+use crate::model::{Body, BoxError, Response};
 use crate::origin::Io;
 
 const FRESH: &str = "max-age=60";
@@ -41,7 +41,9 @@ impl Scripted {
             pause(millis).await;
             Ok::<_, Infallible>(Frame::data(Bytes::from(number.to_string())))
         });
-        let head = http::Response::builder().header("cache-control", directives);
+        let head = http::Response::builder()
+            .header("cache-control", directives)
+            .header("content-type", "text/plain");
         Ok(head.body(Body::stream(StreamBody::new(bytes))).unwrap())
     }
 }
@@ -80,7 +82,7 @@ impl Rig {
         Self { engine, origin, began: Instant::now() }
     }
 
-    async fn get(&self) -> Got {
+    async fn ask(&self, headers: HeaderMap) -> Response {
         let head = Head {
             method: Method::GET,
             version: Version::HTTP_11,
@@ -88,18 +90,23 @@ impl Rig {
             https: false,
             path: "/",
             query: None,
-            headers: HeaderMap::new(),
+            headers,
             has_body: false,
             peer: Some([127, 0, 0, 1].into()),
         };
-        let (cache, asked) = (&self.engine.cache, Instant::now());
+        let cache = &self.engine.cache;
         let request = CacheRequest::new(&self.engine.routes(), head).unwrap();
         let answer = match cache.hit(&request, cache.clock.now()) {
             Ok(answer) => answer,
             Err(lookup) => cache.clone().miss(Arc::new(request), lookup).await,
         };
-        let (status, took) = (answer.response.status().as_u16(), asked.elapsed().as_millis());
-        let body = answer.response.into_body().collect().await.ok().map(|body| body.to_bytes());
+        answer.response
+    }
+
+    async fn get(&self) -> Got {
+        let (asked, response) = (Instant::now(), self.ask(HeaderMap::new()).await);
+        let (status, took) = (response.status().as_u16(), asked.elapsed().as_millis());
+        let body = response.into_body().collect().await.ok().map(|body| body.to_bytes());
         (status, took, if status == 200 { body } else { Some(Bytes::new()) })
     }
 
@@ -175,4 +182,22 @@ async fn stale_stands_in_for_a_timeout_until_its_window_ends() {
     assert_eq!(rig.get().await, got(200, 30_000, "0"));
     sleep(Duration::from_secs(270)).await;
     assert_eq!(rig.get().await, got(504, 30_000, ""));
+}
+
+#[tokio::test]
+async fn a_small_body_is_compressed_while_large_bodies_hold_all_the_threads_that_they_may() {
+    let (rig, gate) =
+        (Rig::new("", &[(FRESH, 0, &[0; 512])]), Arc::new(tokio::sync::Mutex::new(())));
+    let (closed, offload) = (gate.lock().await, &rig.engine.surroundings.offload);
+    let large = join_all((0..20).map(|_| {
+        let gate = gate.clone();
+        offload.run(6 << 20, move || drop(gate.blocking_lock()))
+    }));
+    let small = async {
+        rig.get().await;
+        let response = rig.ask(crate::policy::headers(&["accept-encoding: br"])).await;
+        drop(closed);
+        response
+    };
+    assert_eq!(tokio::join!(biased; large, small).1.headers()["content-encoding"], "br");
 }

@@ -35,7 +35,7 @@ pub mod url;
 pub mod vary;
 
 #[cfg(test)]
-fn headers(lines: &[&str]) -> http::HeaderMap {
+pub fn headers(lines: &[&str]) -> http::HeaderMap {
     let parse = |line: &&str| {
         let (name, value) = line.split_once(':').unwrap();
         (name.parse::<http::HeaderName>().unwrap(), value.trim().parse().unwrap())

@@ -164,25 +164,6 @@ async fn a_log_that_nobody_reads_loses_lines_and_holds_nothing_up() {
 }
 
 #[tokio::test]
-async fn a_small_miss_is_answered_while_large_bodies_are_being_compressed() {
-    let mut random = fastrand::Rng::with_seed(1);
-    let large =
-        Bytes::from_iter(std::iter::repeat_with(|| random.alphanumeric() as u8).take(2 * MIB));
-    let origin = Origin::start(move |seen| {
-        let size = if seen.target == "/small" { 2000 } else { large.len() };
-        Reply::fresh("").header("content-type", "text/plain").bytes(large.slice(..size))
-    })
-    .await;
-    let levee = Setup::new(&origin).top("limits.max_buffered = \"128MiB\"").spawn().await;
-    let in_brotli = |target: &str| levee.get(target).header("accept-encoding", "br");
-    let crowd: Vec<_> =
-        (0..20).map(|n| tokio::spawn(in_brotli(&format!("/{n}")).try_send())).collect();
-    levee.reaches(&["levee_l1_entries"], 20).await;
-    assert_eq!(in_brotli("/small").await.header("content-encoding"), "br");
-    assert!(crowd.iter().any(|request| !request.is_finished()));
-}
-
-#[tokio::test]
 async fn the_admin_api_and_the_link_to_redis_run_on_no_request_thread() {
     let (origin, redis) = (Origin::counting().await, Redis::start().await);
     let setup = Setup::new(&origin).redis(&redis);
