@@ -105,10 +105,6 @@ def beside_work() -> None:
             with ThreadPoolExecutor(20) as pool:
                 list(pool.map(one, range(120)))
 
-        def pin() -> None:
-            for number in range(9900):
-                node.admin("PUT", "/v1/pins", {"url": f"/fresh/100/pin-{number}", "every": "1h"})
-
         def warm() -> None:
             node.admin("POST", "/v1/warm", urls)
             time.sleep(3)
@@ -116,7 +112,6 @@ def beside_work() -> None:
         cases: list[tuple[str, str, Callable[[int], str], Callable[[], object]]] = [
             ("Nothing", "hit", lambda _: "/fresh/1024/hit", lambda: time.sleep(3)),
             ("20 clients have 1 MiB bodies made into brotli", "miss", "/fresh/2048/{}".format, compress),
-            ("9,900 pins are made", "hit", lambda _: "/fresh/1024/hit", pin),
             ("A million URLs are sent to be warmed", "hit", lambda _: "/fresh/1024/hit", warm),
         ]
         rows: list[list[object]] = [

@@ -1,6 +1,6 @@
 //! Generated clients, each of which checks its answers against what the origin would have said.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -44,7 +44,8 @@ pub struct Findings {
     pub faults: BTreeMap<(Quirk, String), String>,
     pub reads: usize,
     pub hits: usize,
-    given: HashSet<String>,
+    /// Each of the values that are given once, with the token of the client that got it.
+    given: HashMap<String, String>,
 }
 
 pub struct Client {
@@ -147,7 +148,19 @@ impl Client {
             findings.note(resource, "a coding that was not asked for".into(), example());
         }
         for name in GIVEN_ONCE.into_iter().filter(|name| got.headers.contains_key(*name)) {
-            if !findings.given.insert(got.header(name)) {
+            let caller = header(&headers, "authorization");
+            // Where the key holds the caller, an entry may keep that caller's own token.
+            let is_own = |first: &str| {
+                name == "x-auth-token"
+                    && ROUTES[resource.route].0 == "keyed"
+                    && !caller.is_empty()
+                    && first == caller
+            };
+            if findings
+                .given
+                .insert(got.header(name), caller.into())
+                .is_some_and(|first| !is_own(&first))
+            {
                 findings.note(resource, format!("another's {name}"), example());
             }
         }
